@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from pinfold.model.errors import InvalidRequestError as InvalidRequestError
     from pinfold.model.errors import NotFoundError as NotFoundError
     from pinfold.model.errors import PinfoldError as PinfoldError
+    from pinfold.model.errors import ProcessesLostWarning as ProcessesLostWarning
+    from pinfold.model.errors import SandboxPausedError as SandboxPausedError
     from pinfold.model.errors import SandboxStoppedError as SandboxStoppedError
     from pinfold.model.errors import StorageFullError as StorageFullError
     from pinfold.model.errors import TooLargeError as TooLargeError
@@ -114,8 +116,8 @@ if TYPE_CHECKING:
 _NAMES_BY_MODULE = {
     "pinfold.model.errors": (
         "AuthenticationError CapacityError ConflictError ExecutableNotFoundError ForbiddenError "
-        "InvalidRequestError NotFoundError PinfoldError SandboxStoppedError StorageFullError "
-        "TooLargeError UnavailableError"
+        "InvalidRequestError NotFoundError PinfoldError ProcessesLostWarning SandboxPausedError "
+        "SandboxStoppedError StorageFullError TooLargeError UnavailableError"
     ),
     "pinfold.sdk.accounts.groups": "AsyncGroups GroupInfo Groups",
     "pinfold.sdk.accounts.users": "AsyncUsers UserInfo Users",

@@ -99,7 +99,7 @@ def change(home, statement):
 
 
 def named_volumes(home):
-    tables = ("sessions", "mounts", "snapshots", "drive_versions", "build_cache")
+    tables = ("sessions", "mounts", "snapshots", "drive_versions", "build_cache", "memory_volumes")
     query = " UNION ".join(f"SELECT volume FROM {each} WHERE volume NOT NULL" for each in tables)
     return sorted(volume for (volume,) in rows(home, query))
 

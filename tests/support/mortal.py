@@ -10,6 +10,7 @@ import os
 import signal
 
 from pinfold.control.catalog import writer
+from pinfold.control.sessions.live import LiveSession
 from pinfold.host.engines.container import engine, instance
 from pinfold.host.images.unpack import Unpacker
 from pinfold.host.machine import Host
@@ -24,7 +25,8 @@ STEPS = {
     DirectoryStorage: ["create", "clone", "seal", "delete"],
     engine.ContainerEngine: ["_launch"],
     instance.Container: ["take_root", "bind", "attach", "destroy"],
-    Host: ["keep_paths", "derive_image"],
+    Host: ["keep_paths", "derive_image", "store_dump", "load_dump", "restore"],
+    LiveSession: ["settle_output", "pause_commands"],
     Unpacker: ["merge"],
 }
 

@@ -17,7 +17,7 @@ _COMMANDS = {
     "sandboxes.terminals": ("shell", "attach"),
     "ssh.commands": ("ssh", "ssh-config", "ssh-proxy"),
     "sandboxes.creation": ("create", "fork"),
-    "sandboxes.lifecycle": ("ls", "extend", "stop", "resume", "rm"),
+    "sandboxes.lifecycle": ("ls", "extend", "pause", "stop", "resume", "rm"),
     "sandboxes.settings": ("show", "update"),
     "sandboxes.copy": ("cp",),
     "sandboxes.processes": ("ps", "logs", "kill"),

@@ -53,6 +53,7 @@ from pinfold.control.sessions.engines import Engines
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.pool import Pool
 from pinfold.control.sessions.registry import Sessions
+from pinfold.control.sessions.saving import Saver
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
 from pinfold.control.ssh import Ssh
@@ -63,6 +64,7 @@ from pinfold.control.storage.drives import Drives
 from pinfold.control.storage.export import Archives
 from pinfold.control.storage.image_maker import ImageMaker
 from pinfold.control.storage.images import Images
+from pinfold.control.storage.memories import Memories
 from pinfold.control.storage.mounts import Mounts
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import Snapshots
@@ -138,6 +140,7 @@ class ControlPlane:
         self.snapshots = snapshots = Snapshots(
             settings, catalog, host.volumes, reclaimer, quotas, instances
         )
+        memories = Memories(catalog, vault, host, reclaimer, background)
         self.drives = drives = Drives(settings, catalog, host, reclaimer, quotas, instances)
         self._mounts = mounts = Mounts(settings, catalog, host, reclaimer, drives, instances)
         self.drive_files = DriveFiles(host, admission, reclaimer, drives, mounts)
@@ -170,13 +173,29 @@ class ControlPlane:
             host,
             admission,
             pool,
+            reclaimer,
+            history,
             mounts,
+            memories,
             egress,
             instances,
             live,
             new_live,
             started,
             lineups.start,
+            self.terminals.adopt,
+        )
+        saver = Saver(
+            settings,
+            catalog,
+            host,
+            reclaimer,
+            admission,
+            history,
+            mounts,
+            snapshots,
+            memories,
+            instances,
         )
         stopper = Stopper(
             settings,
@@ -189,6 +208,7 @@ class ControlPlane:
             mounts,
             snapshots,
             previews,
+            saver,
             instances,
             live,
         )
@@ -203,12 +223,14 @@ class ControlPlane:
             pending,
             reclaimer,
             snapshots,
+            memories,
             policies,
             egress,
             previews,
             sessions,
             booter,
             stopper,
+            saver,
         )
         self.creation = SandboxCreator(
             settings,
@@ -219,6 +241,7 @@ class ControlPlane:
             admission,
             images,
             snapshots,
+            memories,
             policies,
             previews,
             booter,
@@ -322,7 +345,6 @@ class ControlPlane:
             for live in self.sessions.live.values()
             if live.keep_alive.is_overdue()
         ]
-        self.terminals.adopt()
         # They end together, since each virtual machine may take its time.
         await asyncio.gather(
             *(self._end(s, _LOST, failed=True) for s in active if s.ending or s.id not in adopted),

@@ -14,6 +14,7 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Mapping,
     Sequence,
@@ -27,12 +28,15 @@ from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.gateway import GatewayCgroup
 from pinfold.host.cgroups.killer import HogKiller, Kill
 from pinfold.host.cgroups.tree import CgroupTree
+from pinfold.host.dumps.encryption import DamagedDumpError, DumpKey, decrypt_dump, encrypt_dump
+from pinfold.host.dumps.tmpfs import Dump
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.staging import DRIVE_PATH as DRIVE_PATH
-from pinfold.host.engines.container.staging import DRIVE_ROOT
+from pinfold.host.engines.container.staging import DRIVE_ROOT, STAGING
 from pinfold.host.engines.contract import Attachment, EmptyContainer, Instance, Plan
 from pinfold.host.engines.microvm.disks import session_disk_bytes, volume_limit
 from pinfold.host.engines.microvm.engine import MicrovmEngine, MicrovmOptions
+from pinfold.host.engines.pausing import Pausing, RestoreError
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.ids import IdRange, claim_id_range
@@ -58,6 +62,7 @@ from pinfold.model.machine.image_config import ImageConfig
 from pinfold.model.machine.images import Image, Progress
 from pinfold.model.machine.storage import DriverSetting, TreeDiff
 from pinfold.model.records import Mount, new_id
+from pinfold.model.units import MIB
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +123,7 @@ class Host:
     _hog_killer: HogKiller
     _containers: ContainerEngine
     _machines: MicrovmEngine
+    _pausing: Mapping[EngineName, Pausing]
     _worker: Worker
     _ids: IdRange
 
@@ -176,6 +182,7 @@ class Host:
             hog_killer,
             containers,
             machines,
+            {"microvm": machines.pausing},
             worker,
             ids,
         )
@@ -201,7 +208,9 @@ class Host:
         """Return the limit for the volume of a session whose files may take `disk_bytes`."""
         return volume_limit(disk_bytes) if engine == "microvm" else disk_bytes
 
-    async def boot_empty_container(self, name: str, resources: Resources) -> EmptyContainer:
+    async def boot_empty_container(
+        self, name: str, resources: Resources, *, pausable: bool = False
+    ) -> EmptyContainer:
         """Do the part of a container's boot that needs no image and no volume."""
         return await self._connected(name, await self._containers.boot_empty(name, resources))
 
@@ -216,6 +225,7 @@ class Host:
         mounts: Sequence[Mount] = (),
         container: EmptyContainer | None = None,
         build_hostname: str | None = None,
+        pausable: bool = False,
     ) -> Instance:
         """Boot an unbound instance, whose network leads nowhere until it is configured.
 
@@ -224,16 +234,67 @@ class Host:
         `build_hostname`.
         """
         drives, layer = self._attachments(mounts), self._tree(volume, "layer")
-        plan = Plan(self.images.rootfs(image), layer, resources, drives, build_hostname)
+        plan = Plan(self.images.rootfs(image), layer, resources, drives, build_hostname, pausable)
         if engine == "microvm":
             return await self._connected(name, await self._machines.boot(name, plan))
-        container = container or await self.boot_empty_container(name, resources)
+        container = container or await self.boot_empty_container(name, resources, pausable=pausable)
         try:
             await container.take_root(plan)
         except BaseException:
             await self.destroy(name, container)
             raise
         return container
+
+    def pausing(self, engine: EngineName) -> Pausing:
+        if engine not in self._pausing:
+            raise InvalidRequestError(
+                f"pausable: the {engine} engine cannot save processes.", code="pausing_unavailable"
+            )
+        return self._pausing[engine]
+
+    async def restore(
+        self,
+        name: str,
+        dump: Dump,
+        *,
+        image: str,
+        volume: str,
+        engine: EngineName,
+        resources: Resources,
+        mounts: Sequence[Mount],
+        hostname: str,
+        configure_network: Callable[[], Awaitable[None]],
+    ) -> Instance:
+        """Return a bound instance in which a dump's processes run on. See `Pausing.restore`."""
+
+        async def connect(pid: int) -> None:
+            await self.network.attach(name, pid)
+            await configure_network()
+
+        drives, layer = self._attachments(mounts), self._tree(volume, "layer")
+        plan = Plan(self.images.rootfs(image), layer, resources, drives, pausable=True)
+        try:
+            return await self.pausing(engine).restore(name, plan, dump.processes, hostname, connect)
+        except BaseException:
+            await self.network.detach(name)
+            raise
+
+    @staticmethod
+    async def new_dump(most_bytes: int) -> Dump:
+        return await in_thread(Dump.mount, STAGING / "dumps" / new_id("dump"), most_bytes)
+
+    async def store_dump(self, dump: Dump, volume: str, key: DumpKey) -> None:
+        """Create a sealed volume that holds a dump encrypted."""
+        await self.volumes.create(volume, limit_bytes=2 * dump.size_bytes() + 64 * MIB)
+        await encrypt_dump(dump.root, self.volumes.path(volume), key)
+        await self.volumes.seal(volume)
+
+    async def load_dump(self, dump: Dump, volume: str, key: DumpKey) -> None:
+        """Fill a new dump from a volume that `store_dump` made."""
+        try:
+            await decrypt_dump(self.volumes.path(volume), dump.root, key)
+        except (DamagedDumpError, NotFoundError) as error:
+            raise RestoreError("The saved memory is damaged.") from error
 
     @contextlib.asynccontextmanager
     async def drive_container(

@@ -81,6 +81,12 @@ class SandboxStoppingError(SandboxStoppedError):
     default_code = "sandbox_stopping"
 
 
+class SandboxPausedError(SandboxStoppedError):
+    """The sandbox was paused during the call. Nothing has ended: calling again resumes it."""
+
+    default_code = "sandbox_paused"
+
+
 class CapacityError(PinfoldError):
     """A limit on concurrent work is reached: try again later."""
 
@@ -102,6 +108,10 @@ class StorageFullError(PinfoldError):
     default_code = "storage_full"
 
 
+class ProcessesLostWarning(RuntimeWarning):
+    """A sandbox started from its files alone, since its saved processes could not be restored."""
+
+
 _BY_STATUS: dict[int, type[PinfoldError]] = {
     kind.status: kind
     for kind in (
@@ -118,7 +128,8 @@ _BY_STATUS: dict[int, type[PinfoldError]] = {
     )
 }
 _BY_CODE: dict[str, type[PinfoldError]] = {
-    kind.default_code: kind for kind in (ExecutableNotFoundError, StorageFullError)
+    kind.default_code: kind
+    for kind in (ExecutableNotFoundError, SandboxPausedError, StorageFullError)
 }
 
 

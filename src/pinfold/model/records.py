@@ -97,6 +97,7 @@ class SandboxConfig:
     """How long a session lasts after its last use. If it is set, `timeout_ms` is the same."""
     services: tuple[Service, ...] = ()
     """The services, in the order in which they start."""
+    pausable: bool = False
 
     def service_named(self, name: str) -> Service | None:
         return next((each for each in self.services if each.name == name), None)
@@ -157,6 +158,8 @@ class Ending:
     delete_snapshots: bool = False
     delete_automatic_snapshots: bool = False
     label: str | None = None
+    pauses: bool = False
+    """Whether its snapshot has its processes too, which the next session is to carry on."""
 
     @classmethod
     def of_deletion(cls, reason: Reason, snapshots: SnapshotDisposal) -> Self:
@@ -216,6 +219,14 @@ class Session:
     """Its place in the order of all sessions, which no change of the clock can upset."""
     timeout_is_default: bool = False
     """The sandbox's `timeout_is_default` as it was at boot."""
+    pausable: bool = False
+    """Whether it was booted so that its processes can be saved."""
+    restore: Reason | None = None
+    """If it was to carry on saved processes, whether they were `restored` or `processes_lost`."""
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.ending and self.ending.pauses)
 
     @property
     def deadline(self) -> int:
@@ -299,6 +310,8 @@ class Snapshot:
     """The policy of the sandbox that it came from, without secrets. None if that is not known."""
     label: str | None = None
     """A name by which the caller can find it, even if the answer with its id never arrived."""
+    memory_bytes: int | None = None
+    """The part of `size_bytes` that its `Memory` takes, if it has one."""
 
     @property
     def expires_at(self) -> int | None:
@@ -306,6 +319,48 @@ class Snapshot:
 
     def expires_before(self, expiration_ms: int) -> bool:
         return self.expiration_ms != NEVER and not NEVER < expiration_ms <= self.expiration_ms
+
+
+@dataclass(frozen=True, slots=True)
+class SavedMount:
+    """A saved mount is a drive as a memory's processes had it."""
+
+    path: str
+    drive_id: str
+    writable: bool
+    keep_paths: tuple[str, ...] | None
+    volume: str | None
+    """What they saw, or None if all of that was committed as the drive's version `head`."""
+    head: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """A memory is the saved processes of the snapshot whose id it has."""
+
+    id: str
+    config: SandboxConfig
+    """The settings that they ran with, less the variables and the secrets."""
+    authority: Authority
+    """The CA that they trust. A running program does not read its trust store again."""
+    mounts: tuple[SavedMount, ...]
+    size_bytes: int
+    volume: str | None = None
+    """The volume that holds it encrypted, or None for one that is only lent to a fork."""
+    sealed_key: str = ""
+
+    @property
+    def volumes(self) -> list[str]:
+        return [*filter(None, (self.volume, *(each.volume for each in self.mounts)))]
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryVolume:
+    """This record keeps one of a memory's `volumes` from being deleted."""
+
+    id: str
+    memory_id: str
+    volume: str
 
 
 @dataclass(frozen=True, slots=True)

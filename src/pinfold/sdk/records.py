@@ -124,6 +124,8 @@ class SessionInfo(Record):
     """When it will time out."""
     stopped_at: datetime | None
     stop_reason: Annotated[Reason | None, Wire("pinfoldStopReason")]
+    restore: Annotated[Reason | None, Wire("pinfoldRestore")] = None
+    """If it was to carry on saved processes, the code is `restored` or `processes_lost`."""
     accelerator: str | None
     """How a microVM runs: `kvm` or `emulation`. A container has none."""
 

@@ -3,10 +3,16 @@
 import copy
 import os
 import time
+import warnings
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from pinfold.model.errors import ConflictError, InvalidRequestError, SandboxStoppedError
+from pinfold.model.errors import (
+    ConflictError,
+    InvalidRequestError,
+    ProcessesLostWarning,
+    SandboxStoppedError,
+)
 from pinfold.model.units import SECOND_MS, format_duration
 from pinfold.sdk.records import SessionInfo, parse
 from pinfold.sdk.transport.api import Api, Call
@@ -139,7 +145,16 @@ async def boot(api: Api, call: Call, wait: Duration) -> Json:
     pacing = DriveWait(wait)
     while True:
         try:
-            return await api.json(call)
+            return _warning_of_loss(await api.json(call))
         except ConflictError as error:
             pause = pacing.pause_or_raise(error)
         await api.backend.sleep(pause)
+
+
+def _warning_of_loss(answer: Json) -> Json:
+    """Warn if this very call started a session without the processes that it was to carry on."""
+    restore = answer["session"].get("pinfoldRestore", {})
+    if restore.get("code") == "processes_lost" and answer.get("resumed", True):
+        message = f"Sandbox {answer['sandbox']['name']}: {restore['message']}"
+        warnings.warn(message, ProcessesLostWarning, stacklevel=2)
+    return answer

@@ -43,7 +43,14 @@ class Machine:
         self.background = Background()
         self.shortage = asyncio.Event()
         catalog = Mock()
-        for rows in ("sessions", "mounts", "snapshots", "versions", "build_cache"):
+        for rows in (
+            "sessions",
+            "mounts",
+            "snapshots",
+            "versions",
+            "memory_volumes",
+            "build_cache",
+        ):
             getattr(catalog.read, rows).c = schema.sessions.c
         self.reclaimer = Reclaimer(catalog, None, self.background)
         self.host = SimpleNamespace(

@@ -20,9 +20,10 @@ from pinfold.admin.backup.small_files import (
 from pinfold.admin.home import restoring_path
 from pinfold.admin.installation import LOCK_NAME, lock_home, own_mounts
 from pinfold.admin.interruption import run_interruptibly
-from pinfold.control.catalog import Catalog, Tables
+from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.catalog.read_snapshot import FILE_NAME
 from pinfold.control.settings import Settings, load_settings, settings_path
+from pinfold.control.storage.memories import drop_memory
 from pinfold.control.vault import Vault
 from pinfold.host import leftovers
 from pinfold.host.cancellation import uninterrupted
@@ -242,9 +243,11 @@ def _naming(label: str) -> Iterator[None]:
         raise UnavailableError(f"The restore stopped at {label}. {error.message}") from error
 
 
-def _bring_forward(tables: Tables, taken_at: int) -> None:
+def _bring_forward(tables: Transaction, taken_at: int) -> None:
     """Mark running sessions as stopping, and postpone expiries by the age of the backup."""
-    tables.build_cache.delete()  # No backup holds its volumes.
+    tables.build_cache.delete()  # No backup holds its volumes, nor those of memories.
+    for (snapshot_id,) in tables.memories.values("id"):
+        drop_memory(tables, snapshot_id)
     for session in tables.sessions.all(tables.sessions.c.volume.is_not(None)):
         if not session.ending:
             saves = tables.sandboxes.one(id=session.sandbox_id).config.persistent

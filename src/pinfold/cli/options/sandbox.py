@@ -155,6 +155,14 @@ class SandboxFlags(NamedTuple):
             "Stop it after this long with no command, terminal or traffic, and not at a timeout.",
         ),
     ] = None
+    pausable: Annotated[
+        bool | None,
+        option(
+            "--pausable",
+            "Choose whether its processes can be saved, so that it pauses instead of stopping.",
+            opposite="--not-pausable",
+        ),
+    ] = None
     tags: Annotated[list[str] | None, option("--tag KEY=VALUE...", "Give it a tag.")] = None
     env: Env = None
     env_files: EnvFiles = None
@@ -199,7 +207,7 @@ class SandboxFlags(NamedTuple):
 SOURCE_FLAGS = ("git", "revision", "depth", "no_submodules", "tarball")
 STARTING_FILES = ("image", "runtime", "snapshot", *SOURCE_FLAGS)
 """The fields of `SandboxFlags` that say where a sandbox's first files come from."""
-NOT_FOR_WORKSPACES = ("runtime", "timeout", "idle", *SOURCE_FLAGS)
+NOT_FOR_WORKSPACES = ("runtime", "timeout", "idle", "pausable", *SOURCE_FLAGS)
 """The fields that panes, runs and MCP lack: each brings its files, and has its own idle time."""
 
 

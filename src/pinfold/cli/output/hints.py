@@ -19,7 +19,7 @@ from pinfold.sdk.transport.client import Client
 if TYPE_CHECKING:  # It is slow to import, and only a failure needs it.
     from pinfold.sdk.network.egress import NetworkSuggestion
 
-_EXPECTED = ("stopped", "snapshot", "timeout", "idle")
+_EXPECTED = ("stopped", "paused", "snapshot", "timeout", "idle")
 _NEARLY_FULL = 0.95
 
 
@@ -27,6 +27,10 @@ def unexpected_ending(info: SandboxInfo) -> Reason | None:
     """Return why a sandbox stopped, or None if it runs, was stopped on request or timed out."""
     reason = info.stop_reason
     return reason if reason and reason.code not in _EXPECTED else None
+
+
+def deadline_verb(info: SandboxInfo) -> str:
+    return "pauses" if info.pausable and info.persistent else "stops"
 
 
 def mention_ending(sandbox: Sandbox) -> Sandbox:

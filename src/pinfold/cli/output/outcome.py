@@ -2,9 +2,10 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 
-from pinfold.cli.output.display import notify
+from pinfold.cli.output.display import notify, printable
 from pinfold.model.errors import NotFoundError, PinfoldError
 
 BROKEN_PIPE = 141
@@ -22,6 +23,7 @@ def exit_code_of(command: Callable[[], object], *, wraps_program: bool) -> int:
 
     With `wraps_program`, Pinfold's own failures get codes that stand apart from the program's.
     """
+    warnings.formatwarning = _format_warning
     try:
         code = command()
         sys.stdout.flush()
@@ -42,6 +44,11 @@ def exit_code_of(command: Callable[[], object], *, wraps_program: bool) -> int:
             raise
         notify(f"Unexpected {type(error).__name__}: {error} (PINFOLD_DEBUG=1 shows where)")
     return OWN_FAILURE if wraps_program else 1
+
+
+def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
+    """Give a warning the form of any other notice, without the line of code that raised it."""
+    return f"pinfold: {printable(str(message))}\n"
 
 
 def for_each(names: list[str], act: Callable[[str], object], *, missing_ok: bool = False) -> int:

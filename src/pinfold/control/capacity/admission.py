@@ -130,17 +130,21 @@ class Admission:
         self._line = WaitingLine()
         self._sessions = 0
         """The number of sessions that are booting or live."""
+        self._dumps = 0
         self._booting = self._unmeasured = _Need()
         """The room set aside for current boots, and for those that `_load` does not yet show."""
         self._load = self._envelope.measure()
 
     @contextlib.asynccontextmanager
-    async def admitted(self, project: str, config: SandboxConfig) -> AsyncIterator[None]:
+    async def admitted(
+        self, project: str, config: SandboxConfig, *, extra_bytes: int = 0
+    ) -> AsyncIterator[None]:
         """Reserve a session's place before any work is done, waiting for room. Raise if none comes.
 
         If the block succeeds the session is live, and keeps the place until its `release`.
+        `extra_bytes` is the memory that it is known to take beyond that of a boot.
         """
-        need, has_place = _BOOT[config.engine], False
+        need, has_place = _BOOT[config.engine].plus(_Need(extra_bytes)), False
 
         def take() -> bool:
             nonlocal has_place
@@ -184,6 +188,32 @@ class Admission:
             yield
         finally:
             self._end_boot(_BOOT[engine])
+
+    @contextlib.asynccontextmanager
+    async def room_for_dump(self, least_bytes: int, most_bytes: int) -> AsyncIterator[int]:
+        """Set memory aside while a dump is written, and yield how much that may take.
+
+        As with a throwaway session, its caller holds a running sandbox's lock. So it waits only for
+        other dumps, and takes no place in the line.
+        """
+        while self._lacking(_Need(least_bytes), _FULL):
+            self._is_short.set()
+            if not self._dumps:
+                raise CapacityError(
+                    f"The server has no room for a copy of its {format_size(least_bytes)} of "
+                    f"memory. {self._lack(_Need(least_bytes), _FULL)}",
+                    code="at_capacity",
+                )
+            await asyncio.sleep(_RECHECK_S)
+        while most_bytes > least_bytes and self._lack(_Need(most_bytes), _FULL):
+            most_bytes = max(most_bytes * 3 // 4, least_bytes)
+        self._dumps += 1
+        self._begin_boot(need := _Need(most_bytes))
+        try:
+            yield most_bytes
+        finally:
+            self._dumps -= 1
+            self._end_boot(need)
 
     async def rehearse(self, project: str, config: SandboxConfig) -> None:
         """Wait or be refused as a new session would, then release the place at once."""

@@ -31,6 +31,7 @@ class Rows(Generic[R]):
         self._names = tuple(sys.intern(str(column.name)) for column in table.c)
         # Building a statement costs more than running it, so each form of one is prepared once.
         self._prepared = functools.cache(self._prepare)
+        self._prepared_update = functools.cache(self._prepare_update)
         self._prepared_query = functools.lru_cache(_KEPT_QUERIES)(
             functools.partial(Prepared, connection)
         )
@@ -105,7 +106,11 @@ class Rows(Generic[R]):
         return record
 
     def update(self, key: str, /, **changes: object) -> None:
-        self._prepared("update", *changes).run({**changes, "row_id": key})
+        self._prepared_update(("id",), *changes).run({**changes, "where_id": key})
+
+    def update_where(self, equal: Mapping[str, object], /, **changes: object) -> None:
+        keys = {f"where_{name}": value for name, value in equal.items()}
+        self._prepared_update(tuple(equal), *changes).run(changes | keys)
 
     def delete(self, *conditions: Condition, **equal: object) -> None:
         self._run("delete", conditions, equal)
@@ -118,13 +123,14 @@ class Rows(Generic[R]):
         result = self._connection.execute(self._filter(form, equal).where(*conditions), equal)
         return result.all() if result.returns_rows else ()
 
-    def _prepare(self, form: _Filter | Literal["insert", "update"], *names: str) -> Prepared:
+    def _prepare(self, form: _Filter | Literal["insert"], *names: str) -> Prepared:
         if form == "insert":
             return Prepared(self._connection, self._table.insert())
-        if form == "update":
-            statement = self._table.update().where(self.c.id == sa.bindparam("row_id"))
-            return Prepared(self._connection, statement, names)
         return Prepared(self._connection, self._filter(form, names))
+
+    def _prepare_update(self, keys: tuple[str, ...], *names: str) -> Prepared:
+        equal = [self.c[key] == sa.bindparam(f"where_{key}") for key in keys]
+        return Prepared(self._connection, self._table.update().where(*equal), names)
 
     def _filter(self, form: _Filter, names: Iterable[str]) -> sa.Select[Any] | sa.Delete:
         """Build a statement on the rows whose columns `names` equal parameters of those names."""

@@ -73,7 +73,8 @@ sessions = sa.Table(
     *_columns(Json(Policy), "network"),
     *_columns(sa.BigInteger, "sent_bytes?", "received_bytes?"),
     *_columns(Variables(), "env"),
-    *_columns(Json(), "rolled_back", "timeout_is_default"),
+    *_columns(Json(), "rolled_back", "timeout_is_default", "pausable"),
+    *_columns(Json(records.Reason), "restore?"),
     *_columns(sa.BigInteger, "sequence"),
     *_columns(Json(records.Ending), "ending?"),
     *_columns(sa.BigInteger, "timeout_ms", "requested_at", "created_at", "updated_at"),
@@ -97,7 +98,8 @@ commands = sa.Table(
     "commands",
     metadata,
     _id(),
-    *_columns(sa.Text, "sandbox_id", "session_id", "user?", "key?", "service?"),
+    sa.Column("sandbox_id", sa.Text, primary_key=True),  # A fork's copies keep their ids.
+    *_columns(sa.Text, "session_id", "user?", "key?", "service?"),
     *_columns(Json(TerminalSize), "terminal?"),
     *_columns(Arguments(), "argv"),
     *_columns(Json(), "cwd", "keeps_alive"),
@@ -114,7 +116,7 @@ snapshots = sa.Table(
     *_columns(sa.Text, "project", "sandbox_id?", "sandbox_name?", "session_id", "parent_id?"),
     *_columns(sa.Text, "method", "region", "image_name", "image_digest", "volume?", "engine"),
     *_columns(sa.Text, "label?", "root_id"),
-    *_columns(sa.BigInteger, "size_bytes", "expiration_ms"),
+    *_columns(sa.BigInteger, "size_bytes", "expiration_ms", "memory_bytes?"),
     *_columns(sa.BigInteger, "created_at", "updated_at", "last_used_at"),
     *_columns(Json(), "disposable"),
     *_columns(Json(Policy), "network?"),
@@ -125,6 +127,26 @@ snapshots = sa.Table(
     sa.Index("snapshots_by_root", "project", "root_id", "id"),
     sa.Index("snapshots_by_size", "project", "volume", "size_bytes"),
     sa.Index("snapshots_by_volume", "volume"),
+)
+
+memories = sa.Table(
+    "memories",
+    metadata,
+    _id(),
+    *_columns(Config(), "config"),
+    *_columns(Json(records.Authority), "authority"),
+    *_columns(Json(tuple[records.SavedMount, ...]), "mounts"),
+    *_columns(sa.BigInteger, "size_bytes"),
+    *_columns(sa.Text, "volume", "sealed_key"),
+)
+
+memory_volumes = sa.Table(
+    "memory_volumes",
+    metadata,
+    _id(),
+    *_columns(sa.Text, "memory_id", "volume"),
+    sa.Index("memory_volumes_by_memory", "memory_id"),
+    sa.Index("memory_volumes_by_volume", "volume"),
 )
 
 drives = sa.Table(

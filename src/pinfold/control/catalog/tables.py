@@ -19,6 +19,8 @@ class Tables:
         self.commands = Rows(connection, schema.commands, records.Command)
         self.network_logs = Rows(connection, schema.network_logs, records.NetworkLog)
         self.snapshots = Rows(connection, schema.snapshots, records.Snapshot)
+        self.memories = Rows(connection, schema.memories, records.Memory)
+        self.memory_volumes = Rows(connection, schema.memory_volumes, records.MemoryVolume)
         self.drives = Rows(connection, schema.drives, records.Drive)
         self.versions = Rows(connection, schema.drive_versions, records.DriveVersion)
         self.mounts = Rows(connection, schema.mounts, records.Mount)

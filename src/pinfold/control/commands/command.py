@@ -10,7 +10,7 @@ from pinfold.control.commands.fairness import Pace
 from pinfold.control.commands.refusals import LAST_WORDS_BYTES, explain_refusal
 from pinfold.control.commands.spool import Spool
 from pinfold.host.guest.channel import Channel, InputClosedError
-from pinfold.model.errors import PinfoldError, SandboxStoppedError
+from pinfold.model.errors import PinfoldError, SandboxPausedError, SandboxStoppedError
 from pinfold.model.machine.execution import Exit, ExitCause, Output, Resources, Stream, TerminalSize
 from pinfold.model.records import Command, Reason, Session
 from pinfold.model.units import KIB, MIB, format_duration, format_size, now_ms
@@ -74,6 +74,13 @@ def cut_short(record: Command, reason: Reason, spool: Spool) -> Command:
     )
 
 
+def paused_error(record: Command) -> SandboxPausedError:
+    return SandboxPausedError(
+        f"The sandbox is paused. The command {record.id} carries on when it is resumed.",
+        details={"commandId": record.id, "sessionId": record.session_id},
+    )
+
+
 def _session_ended(why: Reason) -> Reason:
     return Reason("session_ended", why.message)
 
@@ -88,7 +95,12 @@ class CommandHandle:
         """The reason why the server killed one of its processes, reported if the command fails."""
         self.ending: Reason | None = None
         """The reason why its session is ending. It is reported for any later exit."""
+        self.is_paused = False
+        """Whether its sandbox was paused. A resume makes a new handle, so this one is over."""
         self._channel = channel
+        self._reattached: asyncio.Event | None = None
+        """The event that ends the wait for a new channel, while there is one."""
+        self._missed_size: TerminalSize | None = None
         self._ended = asyncio.Event()
         self._stdin_turn = asyncio.Lock()
         self._held_up = False
@@ -99,27 +111,78 @@ class CommandHandle:
 
     async def wait(self) -> Command:
         await self._ended.wait()
+        if self.record.exit_code is None:
+            self.require_unpaused()
         return self.record
+
+    def require_unpaused(self) -> None:
+        if self.is_paused:
+            raise paused_error(self.record)
+
+    def expect_new_channel(self) -> None:
+        """Bear with the loss of the channel until `reattach`, as its session is being dumped."""
+        self._reattached = asyncio.Event()
+
+    def reattach(self, channel: Channel | None) -> None:
+        """Go on with a new channel, or with None the old one, whatever has become of that."""
+        self._channel = channel or self._channel
+        reattached, self._reattached = self._reattached, None
+        if reattached:
+            reattached.set()
+        if size := self._missed_size:
+            self._missed_size = None
+            self.resize(size)
+
+    def pause(self) -> None:
+        """Send away whoever waits for the command, which neither ends nor goes on."""
+        self.is_paused = True
+        self.reattach(None)
+        if self.spool.exit_cursor is None:
+            self.spool.mark_exit()
+        self.spool.finish()
+        self._ended.set()
 
     async def write_stdin(self, data: bytes, *, offset: int | None, close: bool) -> int:
         """Write to the command's stdin, and return the total bytes written to it so far."""
-        if (channel := self._channel) is None or self._ended.is_set():
+        self.require_unpaused()
+        if self._channel is None or self._ended.is_set():
             raise InputClosedError("The command has ended, so its stdin is closed.")
         try:
             async with asyncio.timeout(STDIN_PATIENCE_S), self._stdin_turn:
-                await channel.write(data, offset=offset)
-                await channel.flush()
+                channel = await self._write(data, offset)
         except TimeoutError:
             raise StdinBlockedError(
                 "The command is not reading its stdin. Send the rest again from bytesWritten.",
-                details={"bytesWritten": channel.input_sent},
+                details={"bytesWritten": self._channel.input_sent},
             ) from None
         if close:
             channel.end_input()
         return channel.input_sent
 
+    async def _write(self, data: bytes, offset: int | None) -> Channel:
+        """Write input, and write it again at the same offset if the channel is replaced."""
+        while True:
+            if self._reattached:
+                await self._reattached.wait()
+            self.require_unpaused()
+            channel = self._channel
+            assert channel
+            try:
+                if offset is None:
+                    await channel.write(b"")  # A reattached channel has yet to learn its offset.
+                    offset = channel.input_sent
+                await channel.write(data, offset=offset)
+                await channel.flush()
+            except SandboxStoppedError:
+                if not (self._reattached or self.is_paused or self._channel is not channel):
+                    raise
+            else:
+                return channel
+
     def resize(self, size: TerminalSize) -> None:
-        if self._channel:
+        if self._reattached:
+            self._missed_size = size
+        elif self._channel:
             self._channel.resize(size)
 
     async def catch_up(self) -> None:
@@ -150,10 +213,13 @@ class CommandHandle:
         """Spool what is printed after the exit, until nothing holds the pipes any more."""
         assert self._channel
         outputs, self._after_exit = self._after_exit, []
-        with contextlib.suppress(SandboxStoppedError):
+        try:
             await self._keep(outputs)
             while events := await self._channel.receive():
                 await pace.after_chunk(await self._keep(_outputs(events)))
+        except SandboxStoppedError:
+            if self._reattached:
+                return
         self._channel.release()
         self.spool.finish()
 

@@ -84,14 +84,15 @@ class CommandHistory:
         """List the kept runs of a service, oldest first, from all of the sandbox's sessions."""
         return self._catalog.read.commands.all(sandbox_id=sandbox_id, service=service)
 
-    def open(self, session: Session, command_id: str) -> CommandHandle:
-        record = self._catalog.read.commands.first(id=command_id, session_id=session.id)
-        if record is None:
+    def find(self, session: Session, command_id: str) -> Command:
+        """Find a session's command. That of a pausable one may have moved on to a later session."""
+        record = self._catalog.read.commands.first(id=command_id, sandbox_id=session.sandbox_id)
+        if record is None or not (record.session_id == session.id or session.pausable):
             raise NotFoundError(
                 f"The session has no command {command_id!r}. Only a sandbox's latest "
                 f"{KEPT_COMMANDS:,} are kept."
             )
-        return self.reopen(record)
+        return record
 
     def with_key_of(self, command: Command) -> Command | None:
         """Find the user's command with this idempotency key. Raise if its arguments differ."""
@@ -104,7 +105,7 @@ class CommandHistory:
     def reopen(self, record: Command) -> CommandHandle:
         if record.exit_code is not None:
             return CommandHandle(record, self.spool_of(record))
-        # The command is only just starting, or its session's end is yet to be recorded.
+        # The command is paused or only just starting, or its session's end is yet to be recorded.
         spool = Spool.load(self.spool_path(record))
         spool.mark_exit()
         spool.holds.abandon()
@@ -129,7 +130,7 @@ class CommandHistory:
 
     def forget(self, command: Command) -> asyncio.Future[None]:
         """Delete the record of a command that never started."""
-        return self._catalog.write(lambda t: t.commands.delete(id=command.id), sync=False)
+        return self._catalog.write(lambda t: t.commands.delete(**_key_of(command)), sync=False)
 
     async def amend_reason(
         self, session: Session, channel: int, explain: Callable[[Command], Reason]
@@ -138,22 +139,29 @@ class CommandHistory:
             mine = tables.commands.c.sandbox_id == session.sandbox_id
             for (command_id,) in tables.commands.values("id", where=mine):
                 if channel_number(command_id) == channel:
-                    reason = explain(tables.commands.one(id=command_id))
-                    tables.commands.update(command_id, reason=reason)
+                    key = {"id": command_id, "sandbox_id": session.sandbox_id}
+                    tables.commands.update_where(key, reason=explain(tables.commands.one(**key)))
 
         await self._catalog.write(amend, sync=False)
 
     async def save_end(self, command: Command) -> None:
-        fields = ("exit_code", "duration_ms", "reason", "output_bytes", "spooled_bytes")
-        changes = {name: getattr(command, name) for name in fields}
-        await self._catalog.write(lambda t: t.commands.update(command.id, **changes), sync=False)
+        await self._catalog.write(lambda tables: record_end(tables, command), sync=False)
         if budget := self._budgets.get(command.sandbox_id):
             budget.note_recorded(command.id, command.spooled_bytes)
 
+    def cut_short(self, session: Session, reason: Reason) -> list[Command]:
+        """Return the records that a session's unfinished commands have if they end with it."""
+        unfinished = self.unfinished(session)
+        return [cut_short(each, reason, Spool.load(self.spool_path(each))) for each in unfinished]
+
+    def set_aside(self, sandbox_id: str, command_ids: Iterable[str]) -> None:
+        """Close these commands' spools, so that each is read anew from the disk."""
+        self._budget(sandbox_id).forget(command_ids)
+
     async def close_session(self, session: Session, reason: Reason) -> None:
         """Record the end of the commands that died with a session, and prune its sandbox's."""
-        for command in self.unfinished(session):
-            await self.save_end(cut_short(command, reason, Spool.load(self.spool_path(command))))
+        for command in () if session.is_paused else self.cut_short(session, reason):
+            await self.save_end(command)
         self._sessions.pop(session.sandbox_id, None)
         await self._record_sizes([self._budget(session.sandbox_id)])
         await self.prune(session.sandbox_id)
@@ -218,7 +226,8 @@ class CommandHistory:
         budget.forget(command_ids)
         await _remove(self._directory / sandbox_id / each for each in command_ids)
         await self._catalog.write(
-            lambda t: t.commands.delete(_commands.id.in_(command_ids)), sync=False
+            lambda t: t.commands.delete(_commands.id.in_(command_ids), sandbox_id=sandbox_id),
+            sync=False,
         )
         budget.forget(command_ids)  # A reader may have opened one meanwhile.
 
@@ -244,8 +253,9 @@ class CommandHistory:
         changes = [(budget, *change) for budget in budgets for change in budget.unrecorded()]
 
         def record(tables: Tables) -> None:
-            for _, command_id, size in changes:
-                tables.commands.update(command_id, spooled_bytes=size)
+            for budget, command_id, size in changes:
+                key = {"id": command_id, "sandbox_id": budget.sandbox_id}
+                tables.commands.update_where(key, spooled_bytes=size)
 
         if changes:
             with contextlib.suppress(StorageFullError):
@@ -266,8 +276,19 @@ class CommandHistory:
 
     def _is_named(self, path: Path) -> bool:
         read = self._catalog.read
-        rows = read.sandboxes if path.parent == self._directory else read.commands
-        return rows.first(id=path.name) is not None
+        if path.parent == self._directory:
+            return read.sandboxes.exists(id=path.name)
+        return read.commands.exists(id=path.name, sandbox_id=path.parent.name)
+
+
+def record_end(tables: Tables, command: Command) -> None:
+    fields = ("exit_code", "duration_ms", "reason", "output_bytes", "spooled_bytes")
+    changes = {name: getattr(command, name) for name in fields}
+    tables.commands.update_where(_key_of(command), **changes)
+
+
+def _key_of(command: Command) -> dict[str, str]:
+    return {"id": command.id, "sandbox_id": command.sandbox_id}
 
 
 def beyond_limits(

@@ -56,7 +56,7 @@ class OutputBudget:
         """The hard limit. It exceeds `limit_bytes` if files grew while readers held output."""
         self._directory = directory
         self._catalog = catalog
-        self._sandbox_id = sandbox_id
+        self.sandbox_id = sandbox_id
         self._server_started_at = server_started_at
         self._open: dict[str, _Tracked] = {}
         """The commands whose spools are being written or read. Each has only one `Spool`."""
@@ -262,7 +262,7 @@ class OutputBudget:
         """
         if self._closed is None:
             rows = self._catalog.read.commands
-            where = (rows.c.sandbox_id == self._sandbox_id) & rows.c.exit_code.is_not(None)
+            where = (rows.c.sandbox_id == self.sandbox_id) & rows.c.exit_code.is_not(None)
             columns = ("id", "user", "service", "spooled_bytes", "output_bytes")
             finished = rows.values(*columns, where=where)
             self._closed = {

@@ -11,6 +11,7 @@ from pinfold.model.units import format_duration, now_ms
 EventType = Literal[
     "sandbox.created",
     "sandbox.updated",
+    "sandbox.paused",
     "sandbox.deleted",
     "session.started",
     "session.extended",

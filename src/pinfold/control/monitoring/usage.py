@@ -62,6 +62,10 @@ class ObjectCounts:
     sandboxes: dict[str, int]
     drives: int
     snapshots: int
+    paused: int
+    """The number of the stopped sandboxes that are paused."""
+    memory_bytes: int
+    """The size of all saved processes."""
 
 
 def count_objects(tables: Tables) -> ObjectCounts:
@@ -69,7 +73,15 @@ def count_objects(tables: Tables) -> ObjectCounts:
     status, kept = tables.sandboxes.c.status, tables.snapshots.c.volume.is_not(None)
     counts = tables.connection.execute(sa.select(status, sa.func.count()).group_by(status))
     sandboxes = dict.fromkeys(get_args(SessionStatus), 0) | dict(counts.tuples().all())
-    return ObjectCounts(sandboxes, tables.drives.count(), tables.snapshots.count(kept))
+    sandbox, session, memory = tables.sandboxes.c, tables.sessions.c, tables.memories.c
+    pauses = sa.func.json_extract(session.ending, "$.pauses") == 1
+    paused = tables.sandboxes.count(
+        sandbox.snapshot_id.in_(sa.select(memory.id)),
+        sa.exists().where(session.id == sandbox.session_id, pauses),
+    )
+    saved = tables.connection.execute(sa.select(sa.func.total(memory.size_bytes))).scalar_one()
+    drives, snapshots = tables.drives.count(), tables.snapshots.count(kept)
+    return ObjectCounts(sandboxes, drives, snapshots, paused, int(saved))
 
 
 async def measure_usage(

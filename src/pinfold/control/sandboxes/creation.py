@@ -18,8 +18,10 @@ from pinfold.control.sandboxes.service import Sandboxes
 from pinfold.control.sessions.boot import Booter
 from pinfold.control.sessions.engines import require_engine
 from pinfold.control.sessions.registry import PENDING_SESSION
+from pinfold.control.sessions.saving import require_copyable
 from pinfold.control.settings import Settings
 from pinfold.control.storage.images import Images
+from pinfold.control.storage.memories import Memories
 from pinfold.control.storage.snapshots import Snapshots, keep_for_good
 from pinfold.model.egress.policy import Source, without_secret_rules
 from pinfold.model.errors import InvalidRequestError
@@ -28,6 +30,7 @@ from pinfold.model.records import (
     NEVER,
     Authority,
     BaseImage,
+    Memory,
     Sandbox,
     SandboxConfig,
     Snapshot,
@@ -62,6 +65,7 @@ class SandboxCreator:
     _admission: Admission
     _images: Images
     _snapshots: Snapshots
+    _memories: Memories
     _policies: Policies
     _previews: Previews
     _booter: Booter
@@ -70,7 +74,11 @@ class SandboxCreator:
     async def create(
         self, project: str, name: str | None, changes: ConfigChanges, start: StartingPoint
     ) -> Sandbox:
-        async with self._new_name(project, name) as name:
+        restores = changes.fields.get("pausable") is not False
+        async with (
+            self._new_name(project, name) as name,
+            self._memories.pinned(start.snapshot_id if restores else None) as memory,
+        ):
             config = default_config(self._settings)
             engine, network = self._settings.engine.of(project).default, config.network
             snapshot_id = start.snapshot_id
@@ -78,14 +86,17 @@ class SandboxCreator:
                 engine = snapshot.engine
                 if start.inherits_policy and snapshot.network:
                     network = without_secret_rules(snapshot.network)
+                if memory:
+                    config = _as_saved(config, memory)
             config = dataclasses.replace(config, engine=engine, network=network)
             config = apply_changes(config, changes, self._settings)
             async with self._pinned(project, start) as (base, snapshot):
                 if start.services:
                     services = start.services(self._images.get(base.digest), config.ports)
-                    config = dataclasses.replace(config, services=services)
+                    by_name = {each.name: each for each in (*config.services, *services)}
+                    config = dataclasses.replace(config, services=tuple(by_name.values()))
                 with self._pending.booting(draft := self._draft(project, name, config, base)):
-                    sandbox = await self._boot(draft, changes, snapshot, start.source)
+                    sandbox = await self._boot(draft, changes, snapshot, start.source, memory)
         if snapshot and snapshot.disposable:
             await self._catalog.write(lambda tables: keep_for_good(tables, snapshot.id))
         return sandbox
@@ -99,8 +110,13 @@ class SandboxCreator:
         *,
         image: str | None,
         live: bool,
+        with_memory: bool = False,
     ) -> Sandbox:
-        """Fork from the parent's current snapshot or, with `live`, from its files as they are."""
+        """Fork from the parent's current snapshot or, with `live`, from its files as they are.
+
+        `with_memory` takes the processes too, of a parent that runs or is paused.
+        """
+        live, memory = live or with_memory, None
         async with self._new_name(project, name) as name, contextlib.AsyncExitStack() as stack:
             parent = self._sandboxes.get(project, parent_name)
             draft = self._draft(project, name, self._inherited(parent, changes), _base_of(parent))
@@ -112,18 +128,35 @@ class SandboxCreator:
                     pass
                 await self._admission.rehearse(project, draft.config)
             async with self._sandboxes.settled(project, parent_name) as parent:
-                config, snapshot_id = self._inherited(parent, changes), parent.snapshot_id
+                snapshot_id = parent.snapshot_id
                 if live and parent.status == "running":
                     snapshot_id = await stack.enter_async_context(self._snapshots.for_fork())
-                    await self._sandboxes.snapshot_running(
-                        self._sandboxes.session_of(parent), snapshot_id, "fork", NEVER
-                    )
+                    if with_memory:
+                        lent = self._sandboxes.lend_memory(parent, snapshot_id)
+                        memory = await stack.enter_async_context(lent)
+                    else:
+                        session = self._sandboxes.session_of(parent)
+                        await self._sandboxes.snapshot_running(session, snapshot_id, "fork", NEVER)
+                elif with_memory:
+                    memory = await stack.enter_async_context(self._memory_of_paused(parent))
+                config = self._inherited(parent, changes, memory)
                 start = StartingPoint(
                     image or (None if snapshot_id else _base_of(parent)), snapshot_id
                 )
                 base, snapshot = await stack.enter_async_context(self._pinned(project, start))
             draft = dataclasses.replace(self._draft(project, name, config, base), id=draft.id)
-            return await self._boot(draft, changes, snapshot, None)
+            return await self._boot(draft, changes, snapshot, None, memory)
+
+    @contextlib.asynccontextmanager
+    async def _memory_of_paused(self, parent: Sandbox) -> AsyncIterator[Memory]:
+        async with self._memories.pinned(parent.snapshot_id) as memory:
+            if not (memory and self._sandboxes.is_paused(parent)):
+                raise InvalidRequestError(
+                    f"withMemory: the sandbox {parent.name!r} has stopped, so it has no processes. "
+                    "Fork it without memory."
+                )
+            require_copyable(memory.mounts)
+            yield memory
 
     @contextlib.asynccontextmanager
     async def _new_name(self, project: str, name: str | None) -> AsyncIterator[str]:
@@ -154,8 +187,13 @@ class SandboxCreator:
                 )
             yield _base_of(snapshot), snapshot
 
-    def _inherited(self, parent: Sandbox, changes: ConfigChanges) -> SandboxConfig:
-        return apply_changes(dataclasses.replace(parent.config, mounts={}), changes, self._settings)
+    def _inherited(
+        self, parent: Sandbox, changes: ConfigChanges, memory: Memory | None = None
+    ) -> SandboxConfig:
+        config = dataclasses.replace(parent.config, mounts={})
+        if memory:
+            config = dataclasses.replace(_as_saved(config, memory), services=config.services)
+        return apply_changes(config, changes, self._settings)
 
     def _draft(self, project: str, name: str, config: SandboxConfig, base: BaseImage) -> Sandbox:
         now = now_ms()
@@ -181,10 +219,14 @@ class SandboxCreator:
         changes: ConfigChanges,
         snapshot: Snapshot | None,
         source: Source | None,
+        memory: Memory | None,
     ) -> Sandbox:
         project, config = draft.project, draft.config
         with self._previews.exposing(draft.id, config.ports):
             require_engine(self._settings, project, config.engine, snapshot)
+            # What was only inherited must not keep anyone from the files where pausing is off.
+            if changes.fields.get("pausable"):
+                await self._booter.prepare_pausing(project, config.engine)
             async with self._quotas.new_sandbox(project, draft.name):
                 sandbox = dataclasses.replace(
                     draft,
@@ -193,7 +235,16 @@ class SandboxCreator:
                     ),
                     snapshot_id=snapshot.id if snapshot else None,
                 )
-                return await self._booter.boot(sandbox, snapshot, source)
+                return await self._booter.boot(sandbox, snapshot, source, memory)
+
+
+def _as_saved(config: SandboxConfig, memory: Memory) -> SandboxConfig:
+    """Give a new sandbox the settings that saved processes depend on, but never a drive's lease."""
+    saved = memory.config
+    mounts = {path: each for path, each in saved.mounts.items() if not each.writable}
+    return dataclasses.replace(
+        config, pausable=True, resources=saved.resources, mounts=mounts, services=saved.services
+    )
 
 
 def _base_of(record: Sandbox | Snapshot) -> BaseImage:

@@ -19,18 +19,26 @@ from pinfold.control.sessions.boot import Booter, draft_session
 from pinfold.control.sessions.engines import require_changeable, require_same_engine
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.registry import Sessions
+from pinfold.control.sessions.saving import Saver
 from pinfold.control.sessions.stop import Stopper
 from pinfold.control.settings import Settings
+from pinfold.control.storage.memories import Memories
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.control.storage.snapshots import SavedFiles, Snapshots, keep_for_good, keep_history
 from pinfold.model.egress.policy import without_secrets
-from pinfold.model.errors import ConflictError, NotFoundError, SandboxStoppedError
+from pinfold.model.errors import (
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    SandboxStoppedError,
+)
 from pinfold.model.machine.execution import ROOT
 from pinfold.model.protocol.choices import SnapshotDisposal
 from pinfold.model.records import (
     NEVER,
     BaseImage,
     Ending,
+    Memory,
     Page,
     PageRequest,
     Reason,
@@ -45,6 +53,8 @@ from pinfold.model.units import format_duration, now_ms
 _INDEXED_ORDERS = ("created_at", "name")
 _CREATE_PATIENCE_S = 1
 _STOPPED = Reason("stopped", "It was stopped on request.")
+_PAUSED = Reason("paused", "It was paused on request.")
+_ROLLED_BACK = Reason("stopped", "It was rolled back while it was paused.")
 _SNAPSHOTTED = Reason("snapshot", "It was stopped to take a snapshot.")
 
 
@@ -58,12 +68,14 @@ class Sandboxes:
     _pending: PendingBoots
     _reclaimer: Reclaimer
     _snapshots: Snapshots
+    _memories: Memories
     _policies: Policies
     _egress: Egress
     _previews: Previews
     _sessions: Sessions
     _booter: Booter
     _stopper: Stopper
+    _saver: Saver
 
     def get(self, project: str, name: str) -> Sandbox:
         if found := self._catalog.read.sandboxes.first(project=project, name=name):
@@ -95,6 +107,9 @@ class Sandboxes:
     def stops(self, sandboxes: Sequence[Sandbox]) -> list[Stop]:
         return stops_of(self._catalog.read, sandboxes)
 
+    def is_paused(self, sandbox: Sandbox) -> bool:
+        return self.stops([sandbox])[0].is_paused
+
     async def page(self, project: str, page: PageRequest, wanted: SandboxFilter) -> Page[Sandbox]:
         """List sandboxes. Those still being created come first, on top of the page's limit."""
         pending = [] if page.cursor else self._pending.being_created(project)
@@ -107,10 +122,15 @@ class Sandboxes:
         matching = [each for each in pending if wanted.matches(each) and not self.by_id(each.id)]
         return Page(matching + found.items, found.next)
 
-    async def resume(self, project: str, name: str) -> tuple[Sandbox, bool]:
+    async def resume(
+        self, project: str, name: str, *, only_if_paused: bool = False
+    ) -> tuple[Sandbox, bool]:
         """Make sure that a sandbox runs. Return it, and whether that took a new session."""
         async with self.settled(project, name) as sandbox:
             if sandbox.status == "running":
+                return sandbox, False
+            last = self.session_of(sandbox)
+            if only_if_paused and not last.is_paused:
                 return sandbox, False
             if sandbox.snapshot_id is None:
                 raise SandboxStoppedError(
@@ -118,10 +138,14 @@ class Sandboxes:
                     "gone. Delete it and create another.",
                     code="snapshot_not_found",
                 )
+            restores = last.is_paused or (last.rolled_back and sandbox.config.pausable)
             try:
-                async with self._snapshots.pinned(project, sandbox.snapshot_id) as snapshot:
+                async with (
+                    self._snapshots.pinned(project, sandbox.snapshot_id) as snapshot,
+                    self._memories.pinned(snapshot.id if restores else None) as memory,
+                ):
                     with self._pending.booting(sandbox):
-                        return await self._booter.boot(sandbox, snapshot), True
+                        return await self._booter.boot(sandbox, snapshot, memory=memory), True
             except NotFoundError as error:
                 # To a client, a 404 here means that the sandbox is gone.
                 advice = "Or change the sandbox's mounts."
@@ -133,8 +157,11 @@ class Sandboxes:
         async with self.settled(project, name) as sandbox:
             config = apply_changes(sandbox.config, changes, self._settings)
             require_changeable(sandbox.config, config)
-            live = self._sessions.live.get(sandbox.session_id)
+            if config.pausable and not sandbox.config.pausable:
+                await self._booter.prepare_pausing(project, config.engine)
+            live, last = self._sessions.live.get(sandbox.session_id), self.session_of(sandbox)
             idle_changes = config.idle_ms != sandbox.config.idle_ms
+            drop_pause = self._stopper.dropping_pause(last, _ROLLED_BACK) if snapshot_id else None
 
             def change(tables: Transaction) -> None:
                 if live and idle_changes:
@@ -147,6 +174,8 @@ class Sandboxes:
                 if snapshot_id:
                     will_save = bool(live and config.persistent)
                     self._roll_back(tables, sandbox, snapshot_id, will_save=will_save)
+                if drop_pause:
+                    drop_pause(tables)
                 # A longer expiry is meant above all for the snapshot with the sandbox's files.
                 expiration_ms = changes.fields.get("snapshot_expiration_ms")
                 current = tables.snapshots.first(id=snapshot_id or sandbox.snapshot_id)
@@ -218,7 +247,28 @@ class Sandboxes:
     ) -> tuple[Sandbox, Session]:
         async with self._session_lock(project, session_id) as session:
             await self._stopper.stop(session, reason, failed=failed)
-            return self.get(project, session.sandbox_name), self._sessions.get(project, session_id)
+            sandbox = self.get(project, session.sandbox_name)
+            is_asked_of_latest = reason is _STOPPED and sandbox.session_id == session_id
+            if is_asked_of_latest and session.pausable:
+                session = self._sessions.get(project, session_id)
+                if drop_pause := self._stopper.dropping_pause(session, reason):
+                    await self._reclaimer.commit(drop_pause)
+            return sandbox, self._sessions.get(project, session_id)
+
+    async def pause(self, project: str, session_id: str) -> tuple[Sandbox, Session]:
+        """Stop a session with its processes saved, unless it is paused already."""
+        async with self._session_lock(project, session_id) as session:
+            sandbox = self.get(project, session.sandbox_name)
+            if not (session.id == sandbox.session_id and self.is_paused(sandbox)):
+                live = self._sessions.running(project, session_id)
+                if not sandbox.config.persistent:
+                    raise InvalidRequestError(
+                        f"The sandbox {sandbox.name!r} is not persistent, so it keeps nothing "
+                        "when it stops. Update it to be persistent first.",
+                        code="not_pausable",
+                    )
+                await self._stopper.pause(live, Ending(_PAUSED, "automatic"))
+            return self.get(project, sandbox.name), self._sessions.get(project, session_id)
 
     async def stop_if_overdue(self, live: LiveSession) -> None:
         """Stop a session, unless it is extended or used while this waits for the lock."""
@@ -248,12 +298,27 @@ class Sandboxes:
         expiration_ms: int | None,
         stop: bool,
         label: str | None = None,
+        with_memory: bool = False,
     ) -> tuple[Snapshot, Session]:
         async with self._session_lock(project, session_id):
-            session = self._sessions.running(project, session_id).record
-            if stop:
-                ending = Ending(_SNAPSHOTTED, "manual", expiration_ms, label=label)
+            live = self._sessions.running(project, session_id)
+            session, ending = (
+                live.record,
+                Ending(_SNAPSHOTTED, "manual", expiration_ms, label=label),
+            )
+            if stop and with_memory:
+                await self._stopper.pause(live, ending)
+            elif stop:
                 await self._stopper.end(session, ending)
+            elif with_memory:
+                async with (
+                    self._saver.copied(live, new_id("snap")) as (volume, size, plain),
+                    self._memories.stored(plain) as memory,
+                ):
+                    saved = SavedFiles(
+                        volume, size, "manual", expiration_ms, memory.id, label, memory
+                    )
+                    await self._add_snapshot(session, saved)
             else:
                 await self.snapshot_running(session, new_id("snap"), "manual", expiration_ms, label)
             session = self._sessions.get(project, session_id)
@@ -270,9 +335,25 @@ class Sandboxes:
         """Snapshot a session that goes on running. The caller holds its sandbox's lock."""
         async with self._snapshots.copy_running(session) as (volume, size):
             saved = SavedFiles(volume, size, method, expiration_ms, snapshot_id, label)
-            evicted = await self._sessions.update(
-                session.id, lambda tables: self._snapshots.record(tables, session, saved)
+            await self._add_snapshot(session, saved)
+
+    @contextlib.asynccontextmanager
+    async def lend_memory(self, sandbox: Sandbox, snapshot_id: str) -> AsyncIterator[Memory]:
+        """Snapshot a running sandbox for a fork, whose boot in the block restores its processes.
+
+        They are never stored. The caller holds the sandbox's lock until the block begins.
+        """
+        live = self._sessions.running(sandbox.project, sandbox.session_id)
+        async with self._saver.copied(live, snapshot_id) as (volume, size, memory):
+            await self._add_snapshot(
+                live.record, SavedFiles(volume, size, "fork", NEVER, memory.id)
             )
+            yield memory
+
+    async def _add_snapshot(self, session: Session, saved: SavedFiles) -> None:
+        evicted = await self._sessions.update(
+            session.id, lambda tables: self._snapshots.record(tables, session, saved)
+        )
         await self._reclaimer.release(evicted)
 
     @contextlib.asynccontextmanager

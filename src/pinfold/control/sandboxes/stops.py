@@ -16,6 +16,7 @@ _ENDINGS = sa.select(_session.id, _session.ending).where(_session.id.in_(_IDS))
 _EXPIRIES = sa.select(_snapshot.id, _snapshot.last_used_at + _snapshot.expiration_ms).where(
     _snapshot.id.in_(_IDS), _snapshot.expiration_ms != NEVER, _snapshot.volume.is_not(None)
 )
+_MEMORIES = sa.select(schema.memories.c.id).where(schema.memories.c.id.in_(_IDS))
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,20 +25,25 @@ class Stop:
 
     reason: Reason | None
     files_expire_at: int | None
+    is_paused: bool = False
 
 
 def stops_of(tables: Tables, sandboxes: Sequence[Sandbox]) -> list[Stop]:
-    """Return each sandbox's stop, in at most two queries. That of a running one is empty."""
+    """Return each sandbox's stop, in at most three queries. That of a running one is empty."""
     session_ids = [s.session_id for s in sandboxes if s.status not in ("pending", "running")]
     snapshot_ids = [s.snapshot_id for s in sandboxes if _rests_on_snapshot(s)]
     endings = tables.sessions.query(_ENDINGS, ids=session_ids) if session_ids else ()
     expiring = tables.snapshots.query(_EXPIRIES, ids=snapshot_ids) if snapshot_ids else ()
     reasons = {session_id: ending.reason for session_id, ending in endings if ending}
+    pauses = {session_id for session_id, ending in endings if ending and ending.pauses}
+    saved = [s.snapshot_id for s in sandboxes if s.session_id in pauses and _rests_on_snapshot(s)]
+    memories = {key for (key,) in tables.memories.query(_MEMORIES, ids=saved)} if saved else ()
     expiries = {row[0]: row[1] for row in expiring}
     return [
         Stop(
             reasons.get(each.session_id),
             expiries.get(each.snapshot_id or "") if _rests_on_snapshot(each) else None,
+            each.session_id in pauses and each.snapshot_id in memories,
         )
         for each in sandboxes
     ]

@@ -113,6 +113,7 @@ class Lineups:
                 runner = self.of(live).place(service)
                 runner.restarts = len(runs) - 1
                 runner.adopt(live.running_command(runs[-1].id) or self._history.reopen(runs[-1]))
+                self.announce_change(session.sandbox_id)
             else:
                 self.of(live).run(service)
 

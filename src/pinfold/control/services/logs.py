@@ -79,7 +79,7 @@ class ServiceLogs:
                 async with contextlib.aclosing(self._read_run(run, cursor, follow)) as batches:
                     async for batch in batches:
                         yield batch
-                place = Place(run.record.id, math.inf)
+                place = Place(run.record.id, run.spool.cursor if _is_paused(run) else math.inf)
             latest = self._sandboxes.by_id(sandbox.id)
             if not (follow and latest and latest.config.service_named(name)):
                 return
@@ -98,7 +98,7 @@ class ServiceLogs:
             live = self._sessions.live.get(record.session_id)
             if running := live.running_command(record.id) if live else None:
                 found.append(running)
-            elif record.exit_code is not None:  # Otherwise it is only just starting.
+            elif record.exit_code is not None or not live:  # Otherwise it is only just starting.
                 found.append(self._history.reopen(record))
         return found
 
@@ -132,7 +132,7 @@ class ServiceLogs:
                     )
                     if reader.cursor == spool.cursor and not spool.finished:
                         yield []
-        if spool.finished:
+        if spool.finished and not _is_paused(run):
             yield [Entry("notice", _ending(run.record), Place(run_id, math.inf))]
 
 
@@ -140,6 +140,11 @@ def last_words(spool: Spool) -> str:
     """Return the last lines of a run's output, to show with its failure."""
     lines = _last_bytes(spool, _LAST_WORDS_BYTES).decode(errors="replace").splitlines()
     return "\n".join(lines[-_LAST_WORDS_LINES:])
+
+
+def _is_paused(run: CommandHandle) -> bool:
+    """Say whether a run whose output has been read to its end will go on in a later session."""
+    return run.is_paused or run.record.exit_code is None
 
 
 def _ending(run: Command) -> str:

@@ -139,11 +139,13 @@ class Runner:
                     run = await self._start()
                 await self._watch(run, trusts_port=is_port_free)
             except SandboxStoppedError:
+                if await self._live.carries_on():
+                    continue
                 return
             except PinfoldError as error:
                 self.refusal, failure = error, Reason(error.code, error.message)
             else:
-                if self._live.record.ending:
+                if self._live.record.ending or run.is_paused:
                     return
                 has_succeeded = run.record.exit_code == 0 and runs.is_over(run, self.service)
                 if has_succeeded and self.service.restart != "always":

@@ -1,4 +1,4 @@
-"""A visit to a service's preview wakes its sandbox, and is held until the service is ready.
+"""A visit to a preview wakes a sandbox that is paused or has a service there, and is held.
 
 Anyone who has a public preview's URL can cause this. So held visits are bounded, all the visits to
 a sandbox share one wake, and a wake that came to nothing is followed by a growing pause.
@@ -102,6 +102,14 @@ class Waker:
                     elif not await asyncio.shield(self._shared_wake(sandbox, visit)):
                         raise UnavailableError("It could not be woken.", code="wake_failed")
 
+    def would_serve(self, sandbox: Sandbox, port: int) -> bool:
+        """Say whether a port that takes no visits has a service, or perhaps a paused process."""
+        if sandbox.config.service_on(port):
+            return True
+        if live := self._sessions.live.get(sandbox.session_id):
+            return live.record.is_paused or (live.closed.done() and live.record.pausable)
+        return sandbox.config.pausable and self._sandboxes.is_paused(sandbox)
+
     async def finish(self) -> None:
         """Wait for the wakes under way, so that none boots a session behind a server's shutdown."""
         await self._background.wait()
@@ -121,9 +129,9 @@ class Waker:
             self._held -= Counter([sandbox_id])
 
     def _awaited_by(self, visit: Visit) -> Sandbox | None:
-        """Return a visit's sandbox, if that has a service on a port that the visitor may reach."""
+        """Return a visit's sandbox, if it is worth the wait and the visitor may reach its port."""
         sandbox, port = self._sandboxes.by_id(visit.preview.sandbox_id), visit.preview.port
-        if sandbox and port in sandbox.config.ports and sandbox.config.service_on(port):
+        if sandbox and port in sandbox.config.ports and self.would_serve(sandbox, port):
             return sandbox if visit.is_admitted(sandbox) else None
         return None
 
@@ -184,7 +192,9 @@ class Waker:
         except Exception:
             status = 500
             log.exception("%s/%s was not woken", sandbox.project, sandbox.name)
-        self._latest[sandbox.id] = _Wake(sandbox.session_id, pause_s)
+        has_no_service = not sandbox.config.service_on(visit.preview.port)
+        served = status == 200 and has_no_service
+        self._latest[sandbox.id] = _Wake(sandbox.session_id, pause_s, served=served)
         self._audit.record(_audit_record(sandbox, visit, status))
         return status == 200
 

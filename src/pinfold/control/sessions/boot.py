@@ -10,18 +10,24 @@ from collections.abc import Callable, Sequence
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import require_disk_space
 from pinfold.control.catalog import Catalog, Transaction
+from pinfold.control.commands.copies import placing_commands
+from pinfold.control.commands.history import CommandHistory
 from pinfold.control.concurrency import cancellable
 from pinfold.control.events import notices
 from pinfold.control.network.egress import Egress
 from pinfold.control.sessions import sources
-from pinfold.control.sessions.engines import require_engine
+from pinfold.control.sessions.engines import require_engine, require_pausing
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.pool import Pool
-from pinfold.control.sessions.unbound import Recipe
+from pinfold.control.sessions.stop import end_pause
+from pinfold.control.sessions.unbound import Recipe, UnboundSession
 from pinfold.control.settings import Settings
+from pinfold.control.storage.memories import Memories
 from pinfold.control.storage.mounts import Mounts
+from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.cancellation import meanwhile
 from pinfold.host.engines.contract import Instance
+from pinfold.host.engines.pausing import RestoreError
 from pinfold.host.guest.internal_commands import run_internal_command
 from pinfold.host.guest.link import Guest
 from pinfold.host.machine import Host
@@ -35,7 +41,17 @@ from pinfold.model.errors import (
 from pinfold.model.machine.engines import EngineName
 from pinfold.model.machine.execution import Identity, Program
 from pinfold.model.machine.images import Image
-from pinfold.model.records import BaseImage, Mount, Sandbox, SandboxConfig, Session, Snapshot
+from pinfold.model.records import (
+    BaseImage,
+    Command,
+    Memory,
+    Mount,
+    Reason,
+    Sandbox,
+    SandboxConfig,
+    Session,
+    Snapshot,
+)
 from pinfold.model.sequence import next_in_sequence
 from pinfold.model.services import Service
 from pinfold.model.units import MINUTE_MS, now_ms
@@ -43,6 +59,18 @@ from pinfold.model.units import MINUTE_MS, now_ms
 log = logging.getLogger(__name__)
 
 _MAX_HOSTNAME = 63
+_RESTORED = Reason("restored", "Its processes carry on.")
+_LOST = "Its saved processes could not be restored, so they are gone. Its files are whole."
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Past:
+    """This says which earlier processes a boot carries on, or why it cannot."""
+
+    paused: Session | None
+    """The sandbox's last session, if that was paused."""
+    restore: Reason | None
+    memory: Memory | None = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -54,7 +82,10 @@ class Booter:
     _host: Host
     _admission: Admission
     _pool: Pool
+    _reclaimer: Reclaimer
+    _history: CommandHistory
     _mounts: Mounts
+    _memories: Memories
     _egress: Egress
     _instances: dict[str, Instance]
     _live: dict[str, LiveSession]
@@ -62,41 +93,85 @@ class Booter:
     _started: asyncio.Queue[LiveSession]
     """The queue of new sessions, from which the supervisor takes each to watch until it ends."""
     _start_services: Callable[[LiveSession, Sequence[Service]], None]
+    _adopt_terminals: Callable[[LiveSession], None]
 
     def check(self, project: str, config: SandboxConfig) -> None:
         """Refuse a session that could not start just now, before any work is done for it."""
         require_disk_space(self._host.volumes)
         self._mounts.check(project, config.mounts)
 
+    async def prepare_pausing(self, project: str, engine: EngineName) -> None:
+        """Refuse a pausable sandbox where there can be none, and fetch what pausing needs."""
+        require_pausing(self._settings, project)
+        await self._host.pausing(engine).prepare(log.info)
+
     async def boot(
-        self, sandbox: Sandbox, snapshot: Snapshot | None, source: Source | None = None
+        self,
+        sandbox: Sandbox,
+        snapshot: Snapshot | None,
+        source: Source | None = None,
+        memory: Memory | None = None,
     ) -> Sandbox:
         """Start a session, and record it with its sandbox. A failure leaves nothing of either.
 
-        The caller holds the sandbox's lock, and has pinned the snapshot or else the image.
+        It carries on the processes of `memory`. If they cannot be restored, it starts from the
+        files alone, and its `restore` says why.
+
+        The caller holds the sandbox's lock, and has pinned the memory, and the snapshot or else the
+        image.
         """
-        config, files = sandbox.config, snapshot.volume if snapshot else None
-        self.check(sandbox.project, config)
-        require_engine(self._settings, sandbox.project, config.engine, snapshot)
+        self.check(sandbox.project, sandbox.config)
+        require_engine(self._settings, sandbox.project, sandbox.config.engine, snapshot)
+        paused, restore = self._paused_session(sandbox), None
+        try:
+            if memory and not self._settings.engine.of(sandbox.project).pausing:
+                raise RestoreError("The server's operator has turned pausing off.")
+            if memory:
+                return await self._boot(sandbox, snapshot, None, _Past(paused, _RESTORED, memory))
+            if paused:
+                raise RestoreError("No backup holds memory, and this is a restored one.")
+        except RestoreError as error:
+            restore = Reason("processes_lost", f"{_LOST} {error}")
+            log.warning("%s/%s: %s", sandbox.project, sandbox.name, restore.message)
+        return await self._boot(sandbox, snapshot, source, _Past(paused, restore))
+
+    def _paused_session(self, sandbox: Sandbox) -> Session | None:
+        if sandbox.status == "pending":
+            return None
+        session = self._catalog.read.sessions.one(id=sandbox.session_id)
+        return session if session.is_paused else None
+
+    async def _boot(
+        self, sandbox: Sandbox, snapshot: Snapshot | None, source: Source | None, past: _Past
+    ) -> Sandbox:
+        config, files, memory = sandbox.config, snapshot.volume if snapshot else None, past.memory
+        may_pause = config.pausable and self._settings.engine.of(sandbox.project).pausing
         base = BaseImage(sandbox.image_name, sandbox.image_digest)
-        recipe = Recipe(config.engine, base, config.resources, files)
+        recipe = Recipe(config.engine, base, config.resources, files, may_pause or bool(memory))
         image, is_new = self._host.images.get(sandbox.image_digest), sandbox.status == "pending"
+        # The restored processes take as much as their dump, which may have to be decrypted first.
+        extra_bytes = memory.size_bytes * (2 - self._memories.is_open(memory)) if memory else 0
         async with (
-            self._admission.admitted(sandbox.project, config),
+            self._admission.admitted(sandbox.project, config, extra_bytes=extra_bytes),
             self._pool.take(recipe, is_new=is_new, has_drives=bool(config.mounts)) as unbound,
+            contextlib.AsyncExitStack() as plain,
         ):
             session = draft_session(sandbox, unbound.name, unbound.volume, image.cwd)
             try:
-                mounts = await self._mounts.acquire(session, config.mounts)
-                instance = await unbound.boot(recipe, mounts, None if is_new else sandbox.authority)
-                self._instances[session.id] = instance
-                sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
-                async with meanwhile(self._egress.apply(session.id, sandbox)):
-                    await unbound.write_etc_files(base, config.network)
-                    instance.bind(_hostname(sandbox), recipe.resources)
-                if mounts:
+                mounts = await self._mounts.acquire(session, config.mounts, memory)
+                if memory:
+                    sandbox = dataclasses.replace(sandbox, authority=memory.authority)
                     await self._mounts.wait_for_readers(session)
-                    await self._host.attach(instance, mounts, user=image.user)
+                    opening = plain.enter_async_context(self._memories.opened(memory))
+                    configure = functools.partial(self._egress.apply, session.id, sandbox)
+                    instance = self._instances[session.id] = await unbound.restore(
+                        recipe, mounts, opening, _hostname(sandbox), configure
+                    )
+                    if not self._egress.needs_own_stores(memory.config.network):
+                        await self._egress.extend_trust(instance.guest, image, sandbox)
+                else:
+                    sandbox = await self._bind(unbound, recipe, sandbox, session, mounts)
+                    instance = self._instances[session.id]
                 if source:
                     await self._fetch(source, instance.guest, session, sandbox, image)
                 now = now_ms()
@@ -106,8 +181,10 @@ class Booter:
                     updated_at=now,
                     sequence=next_in_sequence(),
                     accelerator=instance.accelerator,
+                    pausable=recipe.pausable,
+                    restore=past.restore,
                 )
-                sandbox = await self._catalog.write(lambda t: _record_boot(t, sandbox, session))
+                sandbox, released = await self._record(sandbox, session, past)
             except Exception as error:
                 await unbound.discard()
                 self._instances.pop(session.id, None)
@@ -117,9 +194,61 @@ class Booter:
                     raise UnavailableError("The sandbox died while it was starting.") from error
                 raise
             unbound.hand_over()
-            self._hand_on(self._go_live(session, sandbox, mounts), sandbox)
+            live = self._go_live(session, sandbox, mounts)
+            if memory:
+                await live.adopt_commands()
+                if config.engine == "microvm":
+                    self._memories.keep_open(memory, until=live.closed)
+            self._hand_on(live, sandbox)
+        await self._reclaimer.release(released)
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox
+
+    async def _bind(
+        self,
+        unbound: UnboundSession,
+        recipe: Recipe,
+        sandbox: Sandbox,
+        session: Session,
+        mounts: list[Mount],
+    ) -> Sandbox:
+        """Boot an instance from files, and return the sandbox with the CA that it trusts."""
+        authority = None if sandbox.status == "pending" else sandbox.authority
+        instance = self._instances[session.id] = await unbound.boot(recipe, mounts, authority)
+        sandbox = dataclasses.replace(sandbox, authority=unbound.authority)
+        async with meanwhile(self._egress.apply(session.id, sandbox)):
+            await unbound.write_etc_files(recipe.image, sandbox.config.network)
+            instance.bind(_hostname(sandbox), recipe.resources)
+        if mounts:
+            await self._mounts.wait_for_readers(session)
+            user = self._host.images.get(sandbox.image_digest).user
+            await self._host.attach(instance, mounts, user=user)
+        return sandbox
+
+    async def _record(
+        self, sandbox: Sandbox, session: Session, past: _Past
+    ) -> tuple[Sandbox, list[str]]:
+        """Record a boot and the fate of earlier commands. Also return the released volumes."""
+        paused, place, lost = past.paused, None, list[Command]()
+
+        def record(tables: Transaction) -> tuple[Sandbox, list[str]]:
+            if paused:
+                end_pause(tables, paused, lost)
+            if paused and past.memory:
+                old = {"sandbox_id": sandbox.id, "session_id": paused.id}
+                tables.commands.update_where(old, session_id=session.id)
+            if place:
+                place(tables)
+            return _record_boot(tables, sandbox, session), tables.released
+
+        async with contextlib.AsyncExitStack() as stack:
+            if past.memory and not paused:
+                dump = await stack.enter_async_context(self._memories.opened(past.memory))
+                placing = placing_commands(self._history, dump.commands, session)
+                place = await stack.enter_async_context(placing)
+            elif paused and past.restore and not past.memory:
+                lost = self._history.cut_short(paused, past.restore)
+            return await self._catalog.write(record)
 
     async def adopt(self, session: Session) -> None:
         """Take over a session whose instance has outlived the server that booted it."""
@@ -183,6 +312,7 @@ class Booter:
     def _hand_on(self, live: LiveSession, sandbox: Sandbox) -> None:
         """Have a session supervised and its services run, neither of which its boot waits for."""
         self._started.put_nowait(live)
+        self._adopt_terminals(live)
         self._start_services(live, sandbox.config.services)
 
 
@@ -240,7 +370,8 @@ def _record_boot(tables: Transaction, sandbox: Sandbox, session: Session) -> San
         tables.sandboxes.delete(id=sandbox.id)
     tables.sandboxes.insert(sandbox)
     tables.sessions.insert(session)
-    tables.notices.append(notices.of_session("session.started", session, "started."))
+    what = f"started. {session.restore.message}" if session.restore else "started."
+    tables.notices.append(notices.of_session("session.started", session, what))
     if session.source_snapshot_id:
         tables.snapshots.update(session.source_snapshot_id, last_used_at=now)
     return sandbox

@@ -27,6 +27,15 @@ def require_engine(
         require_same_engine(engine, snapshot)
 
 
+def require_pausing(settings: Settings, project: str) -> None:
+    if not settings.engine.of(project).pausing:
+        raise InvalidRequestError(
+            f"pausable: the project {project!r} may not save processes (engine.pausing in "
+            "config.toml).",
+            code="pausing_unavailable",
+        )
+
+
 def require_same_engine(engine: EngineName, snapshot: Snapshot) -> None:
     if snapshot.engine != engine:
         raise InvalidRequestError(

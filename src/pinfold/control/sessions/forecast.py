@@ -40,6 +40,8 @@ class Forecast:
 
     def kinds_that_fit(self, recipe: Recipe, *, has_drives: bool) -> list[Kind]:
         """List the kinds that can serve a boot, beginning with the one that is furthest along."""
+        if recipe.pausable:
+            return []
         if recipe.engine == "microvm":
             return [] if recipe.source or has_drives else [recipe]
         return [recipe if recipe.source else self._container_of(recipe.image), None]

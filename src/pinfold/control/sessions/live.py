@@ -5,7 +5,7 @@ import contextlib
 import functools
 import signal
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from pinfold.control.commands.arguments import abridged
@@ -16,13 +16,20 @@ from pinfold.control.commands.spool import SEGMENT_BYTES, Spool
 from pinfold.control.concurrency import Background, KeyedLocks
 from pinfold.control.sessions.keep_alive import KeepAlive
 from pinfold.control.settings import Settings
+from pinfold.host.cancellation import uninterrupted
+from pinfold.host.engines.contract import Instance
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.host.ssh.sshd import end_survivor, is_sshd
 from pinfold.model.egress.policy import Policy
-from pinfold.model.errors import CapacityError, InvalidRequestError, PinfoldError
+from pinfold.model.errors import (
+    CapacityError,
+    InvalidRequestError,
+    PinfoldError,
+    SandboxStoppedError,
+)
 from pinfold.model.machine.execution import Identity, Program, SignalTarget
 from pinfold.model.machine.images import Image
 from pinfold.model.records import Command, Reason, Session, new_id
@@ -59,7 +66,8 @@ class LiveSession:
         self.image = image
         self.keep_alive = KeepAlive(settings, lambda: self.record)
         self.persistent = self.has_drives = False
-        self.closed = guest.closed
+        # A dump closes the link to the guest, and a pausable session outlives that.
+        self.closed = asyncio.Future[str]() if record.pausable else guest.closed
         self.killed: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
         """A future that gets the reason if the whole session must die at once, even mid-stop."""
         self.lookups = asyncio.Semaphore(4)
@@ -72,15 +80,29 @@ class LiveSession:
         self._history = history
         self._fairness = fairness
         self._background = background
-        self._guest = guest
+        self._linked = asyncio.Event()
+        """An event that is set except during a dump, when the link to the guest may be closed."""
+        self._linked.set()
+        self._missed_signals: list[tuple[int, int, SignalTarget]] = []
+        self._take_link(guest)
         self._environment = environment
         self._commands: dict[str, CommandHandle] = {}
         self._lingering: dict[CommandHandle, asyncio.Task[None]] = {}
-        self._pumps: set[asyncio.Task[None]] = set()
+        self._pumps: dict[asyncio.Task[None], CommandHandle] = {}
         self._starting = self._finished = 0
+        self._start_ended = asyncio.Event()
         self._noting: asyncio.Task[None] | None = None
-        background.start(self._explain_culled())
         history.open_session(record)
+
+    @property
+    def is_being_dumped(self) -> bool:
+        return not self._linked.is_set()
+
+    async def carries_on(self) -> bool:
+        """Wait for the end of any dump, and say whether the session still takes calls."""
+        while self.is_being_dumped:
+            await self._linked.wait()
+        return not (self._guest.closed.done() or self.record.ending)
 
     def files(self, identity: Identity) -> Files:
         return Files(self._guest, identity, durable=self.persistent or self.has_drives)
@@ -121,7 +143,13 @@ class LiveSession:
 
     async def dial(self, port: int) -> Tunnel:
         """Connect to a port on the sandbox's loopback. The caller closes the tunnel."""
-        return Tunnel(await self._guest.dial(port))
+        while True:
+            await self.carries_on()
+            try:
+                return Tunnel(await self._guest.dial(port))
+            except SandboxStoppedError:
+                if not await self.carries_on():
+                    raise
 
     def running_command(self, command_id: str) -> CommandHandle | None:
         return self._commands.get(command_id)
@@ -132,7 +160,10 @@ class LiveSession:
     def signal(self, command: CommandHandle, number: int, scope: SignalTarget) -> None:
         if number in _ENDING_SIGNALS:
             command.spool.hurry(_HURRY_AFTER_SIGNAL_S)
-        self._guest.signal(channel_number(command.record.id), number, scope)
+        if self.is_being_dumped:
+            self._missed_signals.append((channel_number(command.record.id), number, scope))
+        else:
+            self._guest.signal(channel_number(command.record.id), number, scope)
 
     def blame(self, channels: Iterable[int], reason: Reason) -> None:
         """Record why the host is killing these commands' processes, as their exit reason."""
@@ -157,34 +188,113 @@ class LiveSession:
             if number in unclaimed and self._history.spool_of(record).lingered:
                 unclaimed.remove(number)
                 self._linger(self._reattach(record)[0])
-        for number in unclaimed:
-            if is_sshd(number):
-                self._background.start(end_survivor(self._guest, number))
-            else:
-                self._guest.forget(number)
+        self._dismiss(unclaimed)
         for record in never_started:
             await self._history.forget(record)
 
+    @contextlib.asynccontextmanager
+    async def unlinked(self, instance: Instance) -> AsyncIterator[None]:
+        """Let a dump close the link to the guest. Afterwards, go on with the instance's new one.
+
+        Commands that start meanwhile wait, and those that run keep their handles.
+        """
+        self._linked.clear()
+        try:
+            while self._starting:
+                self._start_ended.clear()
+                await self._start_ended.wait()
+            for command in self._attached():
+                command.expect_new_channel()
+            yield
+        finally:
+            await uninterrupted(self._relink(instance.guest))
+
+    async def settle_output(self) -> list[Command]:
+        """Once the link is closed, stop spooling, and list the commands that have processes.
+
+        The guest keeps what was not acknowledged, and sends it again on its next link.
+        """
+        while self._pumps:
+            for pump, command in self._pumps.items():
+                if command.record.exit_code is None or command in self._lingering:
+                    pump.cancel()
+            await asyncio.wait(self._pumps, return_when=asyncio.FIRST_COMPLETED)
+        return [command.record for command in self._attached()]
+
+    def pause_commands(self) -> None:
+        """Once the dumped processes are killed, leave their commands to a later session."""
+        self.closed.set_result("it was paused")
+        commands = self._attached()
+        self._commands.clear()
+        self._lingering.clear()
+        self._history.set_aside(self.record.sandbox_id, [each.record.id for each in commands])
+        for command in commands:
+            command.pause()
+
     async def prepare_to_end(self, reason: Reason) -> None:
         """Keep stalled readers from holding up any exit. Call it before processes are signalled."""
-        if commands := [*self._commands.values(), *self._lingering]:
+        if commands := self._attached():
             await asyncio.gather(*(command.catch_up() for command in commands))
         for command in commands:
             command.ending = reason
 
     async def end_commands(self, reason: Reason) -> None:
         """Once the guest is gone, spool the remaining output and record each command as ended."""
-        for command in (*self._commands.values(), *self._lingering):
+        for command in self._attached():
             command.spool.stop_waiting()
         while self._pumps:
             await asyncio.wait(self._pumps)
-        for command in self._commands.values():
+        for command in self._attached():
             if command.record.exit_code is None:
                 command.end(cut_short(command.record, reason, command.spool))
             command.spool.finish()
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
+    def _attached(self) -> list[CommandHandle]:
+        return [*self._commands.values(), *self._lingering]
+
+    def _take_link(self, guest: Guest) -> None:
+        self._guest = guest
+        self._background.start(self._explain_culled(guest))
+        if self.record.pausable:
+            guest.closed.add_done_callback(lambda _: self._notice_closed_link())
+
+    def _notice_closed_link(self) -> None:
+        if self._guest.closed.done() and not (self.is_being_dumped or self.closed.done()):
+            self.closed.set_result(self._guest.closed.result())
+
+    async def _relink(self, guest: Guest) -> None:
+        if is_new := guest is not self._guest and not self.closed.done():
+            await self.settle_output()
+            guest.latest_quotas = self._guest.latest_quotas
+            self._take_link(guest)
+        unclaimed = set(guest.survivors if is_new else ())
+        for command in self._attached():
+            if (number := channel_number(command.record.id)) not in unclaimed:
+                command.reattach(None)
+                continue
+            unclaimed.remove(number)
+            command.reattach(channel := guest.attach(number, command.spool.attach_offset))
+            if command in self._lingering:
+                self._linger(command)
+            else:
+                self._follow(command, channel)
+        self._dismiss(unclaimed)
+        while self._missed_signals:
+            guest.signal(*self._missed_signals.pop(0))
+        self._linked.set()
+        self._notice_closed_link()
+
+    def _dismiss(self, channels: Iterable[int]) -> None:
+        """End what an earlier link left in the guest, and no command's record claims."""
+        for number in channels:
+            if is_sshd(number):
+                self._background.start(end_survivor(self._guest, number))
+            else:
+                self._guest.forget(number)
+
     async def _start(self, record: Command, program: Program) -> CommandHandle:
+        await self.carries_on()
         if len(self._commands) + self._starting >= MAX_RUNNING_COMMANDS:
             raise CapacityError(
                 f"The sandbox is running {MAX_RUNNING_COMMANDS} commands, which is the most. "
@@ -214,6 +324,7 @@ class LiveSession:
             raise
         finally:
             self._starting -= 1
+            self._start_ended.set()
         command = CommandHandle(record, self._history.new_spool(record), channel)
         self._follow(command, channel)
         return command
@@ -231,11 +342,13 @@ class LiveSession:
         if ending := self.record.ending:
             command.ending = ending.reason
             command.spool.hurry()
-        self._start_pump(self._pump(command, channel, self.keep_alive.hold_for(command)))
+        self._start_pump(command, self._pump(command, channel, self.keep_alive.hold_for(command)))
 
-    def _start_pump(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._pumps.add(pump := self._background.start(work))
-        pump.add_done_callback(self._pumps.discard)
+    def _start_pump(
+        self, command: CommandHandle, work: Coroutine[Any, Any, None]
+    ) -> asyncio.Task[None]:
+        self._pumps[pump := self._background.start(work)] = command
+        pump.add_done_callback(self._pumps.pop)
         return pump
 
     def _pace(self) -> Pace:
@@ -264,8 +377,13 @@ class LiveSession:
             await self._history.prune(self.record.sandbox_id)
 
     def _linger(self, command: CommandHandle) -> None:
-        pump = self._lingering[command] = self._start_pump(command.pump_daemons(self._pace()))
-        pump.add_done_callback(lambda _: self._lingering.pop(command, None))
+        def forget(_: object) -> None:
+            if command.spool.finished or not self.is_being_dumped:
+                self._lingering.pop(command, None)
+
+        pump = self._start_pump(command, command.pump_daemons(self._pace()))
+        self._lingering[command] = pump
+        pump.add_done_callback(forget)
 
     async def _bound_lingering(self) -> None:
         """If too many commands linger, stop spooling the quietest of the user with the most."""
@@ -278,10 +396,10 @@ class LiveSession:
             if self._lingering.pop(quietest).cancel():
                 await quietest.discard_daemons(_TOO_MANY_LINGER)
 
-    async def _explain_culled(self) -> None:
+    async def _explain_culled(self, guest: Guest) -> None:
         """Record the reason on each finished command whose daemons the process limit kills."""
         reason = functools.partial(explain_exit, "process_limit", self.record.resources)
-        async for number in self._guest.culled():
+        async for number in guest.culled():
             self._amend_reason(number, reason)
 
     def _amend_reason(self, number: int, reason: Callable[[Command], Reason]) -> None:

@@ -35,10 +35,16 @@ class Sessions:
     def running(self, project: str, session_id: str) -> LiveSession:
         session = self.get(project, session_id)
         if session.status == "running" and (live := self.live.get(session_id)):
+            if live.is_being_dumped:
+                raise SandboxStoppingError(
+                    f"The memory of the sandbox {session.sandbox_name!r} is being saved.",
+                    code="sandbox_snapshotting",
+                )
             return live
         why = f" {session.ending.reason.message}" if session.ending else ""
         if session.status in ("stopped", "failed"):
-            raise SandboxStoppedError(f"The sandbox {session.sandbox_name!r} has stopped.{why}")
+            what = "was paused" if session.is_paused else "has stopped"
+            raise SandboxStoppedError(f"The sandbox {session.sandbox_name!r} {what}.{why}")
         raise SandboxStoppingError(
             f"The sandbox {session.sandbox_name!r} is stopping.{why}",
             code="sandbox_snapshotting" if session.status == "snapshotting" else None,
@@ -69,9 +75,16 @@ class Sessions:
         return self._catalog.read.sessions.page(page, **scope)
 
     def command(self, project: str, session_id: str, command_id: str) -> CommandHandle:
-        session, live = self.get(project, session_id), self.live.get(session_id)
-        running = live.running_command(command_id) if live else None
-        return running or self._history.open(session, command_id)
+        """Find a command by the session that it runs in, or by one that it ran in until a pause."""
+        session = self.get(project, session_id)
+        if running := self._running_command(session_id, command_id):
+            return running
+        record = self._history.find(session, command_id)
+        return self._running_command(record.session_id, command_id) or self._history.reopen(record)
+
+    def _running_command(self, session_id: str, command_id: str) -> CommandHandle | None:
+        live = self.live.get(session_id)
+        return live.running_command(command_id) if live else None
 
     def commands(self, project: str, session_id: str) -> list[Command]:
         """List a session's commands, newest first."""

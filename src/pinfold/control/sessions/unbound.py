@@ -1,12 +1,13 @@
 """An unbound session is one in the making, which belongs to no sandbox and has run no command."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from pinfold.control.network.egress import Egress
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.cancellation import meanwhile
+from pinfold.host.dumps.tmpfs import Dump
 from pinfold.host.engines.contract import EmptyContainer, Instance
 from pinfold.host.machine import Host
 from pinfold.host.threads import in_thread
@@ -27,6 +28,7 @@ class Recipe:
     resources: Resources
     source: str | None = None
     """The volume of the snapshot whose files it starts with, if it has one."""
+    pausable: bool = False
 
 
 class UnboundSession:
@@ -58,9 +60,10 @@ class UnboundSession:
         started = self._instance or self._container
         return bool(started and started.guest.closed.done())
 
-    async def start_container(self, resources: Resources) -> None:
+    async def start_container(self, resources: Resources, *, pausable: bool = False) -> None:
         if self._container is None:
-            self._container = await self._host.boot_empty_container(self.name, resources)
+            boot = self._host.boot_empty_container
+            self._container = await boot(self.name, resources, pausable=pausable)
 
     async def boot(
         self, recipe: Recipe, mounts: Sequence[Mount] = (), authority: Authority | None = None
@@ -72,7 +75,7 @@ class UnboundSession:
             return self._instance
         async with meanwhile(self._fit_volume(recipe)):
             if recipe.engine == "container":
-                await self.start_container(recipe.resources)
+                await self.start_container(recipe.resources, pausable=recipe.pausable)
             self.authority = authority or await in_thread(self._egress.new_authority, self.name)
         self._instance = await self._host.boot(
             self.name,
@@ -82,6 +85,31 @@ class UnboundSession:
             resources=recipe.resources,
             mounts=mounts,
             container=self._container,
+            pausable=recipe.pausable,
+        )
+        return self._instance
+
+    async def restore(
+        self,
+        recipe: Recipe,
+        mounts: Sequence[Mount],
+        opening: Awaitable[Dump],
+        hostname: str,
+        configure_network: Callable[[], Awaitable[None]],
+    ) -> Instance:
+        """Give the session its volume, and a bound instance in which a dump's processes run on."""
+        async with meanwhile(self._fit_volume(recipe)):
+            dump = await opening
+        self._instance = await self._host.restore(
+            self.name,
+            dump,
+            image=recipe.image.digest,
+            volume=self.volume,
+            engine=recipe.engine,
+            resources=recipe.resources,
+            mounts=mounts,
+            hostname=hostname,
+            configure_network=configure_network,
         )
         return self._instance
 

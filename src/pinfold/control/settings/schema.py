@@ -294,6 +294,8 @@ class EngineChoice(_Section):
     """
     allowed: tuple[EngineName, ...] = Field(default=("container", "microvm"), min_length=1)
     """A sandbox whose engine is not one of these cannot be created or resumed."""
+    pausing: bool = True
+    """Sandboxes may be pausable. If this is false, no memory is saved and none is restored."""
 
     @model_validator(mode="after")
     def _allows_its_default(self) -> Self:
@@ -306,7 +308,7 @@ class Engine(EngineChoice):
     """These settings say what isolates sandboxes, and how they are stopped."""
 
     projects: dict[str, EngineChoice] = {}
-    """A table such as `[engine.projects.ci]` gives one project its own `default` and `allowed`."""
+    """A table such as `[engine.projects.ci]` gives one project its own choice of the above."""
     kvm: bool = True
     """MicroVMs may try KVM. If this is false, `/dev/kvm` is never opened."""
     emulation: bool = True
@@ -325,7 +327,9 @@ class Engine(EngineChoice):
         own = self.projects.get(project, EngineChoice())
         allowed = own.allowed if "allowed" in own.model_fields_set else self.allowed
         default = own.default if "default" in own.model_fields_set else self.default
-        return EngineChoice(default=default if default in allowed else allowed[0], allowed=allowed)
+        pausing = own.pausing if "pausing" in own.model_fields_set else self.pausing
+        default = default if default in allowed else allowed[0]
+        return EngineChoice(default=default, allowed=allowed, pausing=pausing)
 
 
 class OidcRule(_Section):

@@ -12,9 +12,19 @@ from pinfold.control.storage.drives import UPLOADER, Drives, add_version
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.engines.contract import Instance
+from pinfold.host.engines.pausing import RestoreError
 from pinfold.host.machine import Host
 from pinfold.model.errors import NotFoundError, PinfoldError, StorageFullError
-from pinfold.model.records import Drive, Mount, MountRequest, Reason, Session, new_id
+from pinfold.model.records import (
+    Drive,
+    Memory,
+    Mount,
+    MountRequest,
+    Reason,
+    SavedMount,
+    Session,
+    new_id,
+)
 from pinfold.model.units import MIB, format_size, now_ms
 
 _SLACK = MIB
@@ -53,13 +63,42 @@ class Mounts:
             if request.version:
                 self._drives.version(drive, request.version)
 
-    async def acquire(self, session: Session, requests: Mapping[str, MountRequest]) -> list[Mount]:
-        """Make a session's mounts. After a failure, `abandon` gives back those that were made."""
+    async def acquire(
+        self, session: Session, requests: Mapping[str, MountRequest], memory: Memory | None = None
+    ) -> list[Mount]:
+        """Make a session's mounts. After a failure, `abandon` gives back those that were made.
+
+        With a pinned `memory` they are as its processes had them, or this raises `RestoreError`.
+        """
+        saved = {each.path: each for each in memory.mounts} if memory else {}
+        if memory and saved.keys() != requests.keys():
+            raise RestoreError("They had other drives mounted.")
         # Drives are taken in one order, so that one of two competing sessions gets them all.
         for path, request in sorted(requests.items(), key=lambda item: item[1].drive):
             async with self._drives.locked(session.project, request.drive) as drive:
-                await self._acquire(session.id, session.sandbox_name, drive, path, request)
+                holder = session.id, session.sandbox_name
+                await self._acquire(*holder, drive, path, request, saved.get(path))
         return self.of_session(session.id) if requests else []
+
+    def to_save(self, session_id: str) -> tuple[SavedMount, ...]:
+        """Describe a session's mounts for a memory, which keeps each that no version will hold."""
+        return tuple(
+            SavedMount(
+                each.path,
+                each.drive_id,
+                bool(each.lease),
+                each.keep_paths,
+                None if each.lease and each.keep_paths is None else each.volume,
+            )
+            for each in self.of_session(session_id)
+        )
+
+    async def seal_saved(self, memory: Memory) -> int:
+        """Seal the writable volumes that a memory keeps of an ended session. Return their size."""
+        volumes = [each.volume for each in memory.mounts if each.volume and each.writable]
+        for volume in volumes:
+            await self._host.seal_volume(volume, "drive")
+        return sum([await self._host.volumes.size(volume) for volume in volumes])
 
     @contextlib.asynccontextmanager
     async def uploading(self, drive: Drive) -> AsyncIterator[str]:
@@ -207,7 +246,13 @@ class Mounts:
         return size > max(drive.max_size_bytes, self._drives.status(drive).size_bytes) + _SLACK
 
     async def _acquire(
-        self, session_id: str, sandbox_name: str, drive: Drive, path: str, request: MountRequest
+        self,
+        session_id: str,
+        sandbox_name: str,
+        drive: Drive,
+        path: str,
+        request: MountRequest,
+        saved: SavedMount | None = None,
     ) -> None:
         """Make and record one mount. The caller holds the drive's lock."""
         async with (
@@ -222,9 +267,17 @@ class Mounts:
             # A writer commits without the lock. With none left, the latest version cannot change.
             drive = self._drives.get(drive.project, drive.id)
             mount = Mount(new_id("mnt"), session_id, sandbox_name, drive.id, path, volume, None)
+            if saved:
+                self._require_as_saved(drive, request, saved)
             if request.writable:
-                await self._start_volume(drive, request.version, volume, drive.max_size_bytes)
+                limit = drive.max_size_bytes
+                if saved and saved.volume:
+                    await self._host.volumes.clone(saved.volume, volume, limit_bytes=limit)
+                else:
+                    await self._start_volume(drive, request.version, volume, limit)
                 mount = dataclasses.replace(mount, lease=drive.id, keep_paths=request.keep_paths)
+            elif saved and saved.volume:
+                mount = dataclasses.replace(mount, volume=saved.volume)
             elif holder and holder.keep_paths is None and not request.version:
                 writer = self._instances.get(holder.session_id)
                 frozen = writer.frozen if writer else None
@@ -243,6 +296,17 @@ class Mounts:
 
             # The session's synced write follows, and makes this write durable too.
             await self._catalog.write(insert, sync=False)
+
+    def _require_as_saved(self, drive: Drive, request: MountRequest, saved: SavedMount) -> None:
+        asked = drive.id, request.writable, request.keep_paths if request.writable else None
+        if asked != (saved.drive_id, saved.writable, saved.keep_paths):
+            raise RestoreError(f"They had another drive, or another mode, at {saved.path}.")
+        if request.commits and drive.head != saved.head:
+            raise RestoreError(f"The drive {drive.name!r}, which they write, has changed since.")
+        if request.version and (request.commits or not request.writable):
+            seen = saved.volume or self._drives.version(drive).volume
+            if self._drives.version(drive, request.version).volume != seen:
+                raise RestoreError(f"They had another version of the drive {drive.name!r}.")
 
     async def _start_volume(
         self, drive: Drive, number: int | None, volume: str, limit: int

@@ -17,10 +17,18 @@ from pinfold.control.catalog import Catalog, Transaction
 from pinfold.control.concurrency import Background
 from pinfold.host.storage import Storage
 from pinfold.model.errors import PinfoldError
-from pinfold.model.records import BaseImage, CacheEntry, DriveVersion, Mount, Snapshot, new_id
+from pinfold.model.records import (
+    BaseImage,
+    CacheEntry,
+    DriveVersion,
+    Memory,
+    Mount,
+    Snapshot,
+    new_id,
+)
 
 log = logging.getLogger(__name__)
-_Pinnable = BaseImage | CacheEntry | DriveVersion | Mount | Snapshot | str | None
+_Pinnable = BaseImage | CacheEntry | DriveVersion | Memory | Mount | Snapshot | str | None
 Found = TypeVar("Found", bound=_Pinnable)
 
 MAX_BACKLOG = 128
@@ -45,7 +53,14 @@ class Reclaimer:
         self._backlog_turns = asyncio.Semaphore(_AT_ONCE)
         self._backlog = background.group()
         read = catalog.read
-        self._tables = (read.sessions, read.mounts, read.snapshots, read.versions, read.build_cache)
+        self._tables = (
+            read.sessions,
+            read.mounts,
+            read.snapshots,
+            read.versions,
+            read.memory_volumes,
+            read.build_cache,
+        )
         """The tables that name volumes, in the order a volume passes through, so none is missed."""
         volume = sa.bindparam("volume", type_=sa.Text)
         lookups = (sa.select(rows.c.id).where(rows.c.volume == volume) for rows in self._tables)
@@ -158,6 +173,8 @@ def _keys_of(record: _Pinnable) -> tuple[str | None, ...]:
         return (record,)
     if isinstance(record, Snapshot):
         return record.id, record.volume, record.image_digest
+    if isinstance(record, Memory):
+        return tuple(record.volumes)
     if isinstance(record, BaseImage):
         return (record.digest,)
     return (record.volume,) if record else ()

@@ -13,14 +13,17 @@ from pinfold.control.catalog import Catalog, Tables, Transaction, schema
 from pinfold.control.catalog.search import SnapshotFilter, search_snapshots
 from pinfold.control.events import notices
 from pinfold.control.settings import Settings
+from pinfold.control.storage.memories import add_memory, drop_memory
 from pinfold.control.storage.reclaim import Reclaimer
 from pinfold.host.engines.contract import Instance
 from pinfold.host.storage import Storage
+from pinfold.host.storage.contract import HoldStill
 from pinfold.model.errors import NotFoundError, SandboxStoppedError
 from pinfold.model.protocol.choices import SnapshotDisposal
 from pinfold.model.protocol.work_marks import may_hold_work
 from pinfold.model.records import (
     NEVER,
+    Memory,
     Page,
     PageRequest,
     Sandbox,
@@ -56,6 +59,10 @@ class SavedFiles:
     expiration_ms: int | None
     id: str = field(default_factory=lambda: new_id("snap"))
     label: str | None = None
+    memory: Memory | None = None
+    """The stored memory that goes with the files. It has the same id."""
+    drive_bytes: int = 0
+    """The size of what the memory keeps of drives, apart from their versions."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,15 +158,23 @@ class Snapshots:
             raise
 
     @contextlib.asynccontextmanager
-    async def copy_running(self, session: Session) -> AsyncIterator[tuple[str, int]]:
-        """Copy a running session's files, and yield the volume and its size for `record`."""
-        require_disk_space(self._volumes)
-        self._quotas.require_storage(session.project)
+    async def copy_running(
+        self, session: Session, hold_still: HoldStill | None = None
+    ) -> AsyncIterator[tuple[str, int]]:
+        """Copy a running session's files, and yield the volume and its size for `record`.
+
+        The session is frozen for the copy, unless `hold_still` holds it in another way.
+        """
+        self.require_room(session.project)
         assert session.volume
-        frozen = functools.partial(self._instances[session.id].frozen, flushed=True)
+        held = hold_still or functools.partial(self._instances[session.id].frozen, flushed=True)
         async with self._reclaimer.new_volume() as volume:
-            await self._volumes.clone(session.volume, volume, limit_bytes=None, hold_still=frozen)
+            await self._volumes.clone(session.volume, volume, limit_bytes=None, hold_still=held)
             yield volume, await self._volumes.size(volume)
+
+    def require_room(self, project: str) -> None:
+        require_disk_space(self._volumes)
+        self._quotas.require_storage(project)
 
     def record(self, tables: Transaction, session: Session, saved: SavedFiles) -> None:
         """Add a session's snapshot, and evict the earlier ones that are then too many."""
@@ -170,6 +185,7 @@ class Snapshots:
         # Only a snapshot that was asked for overrules a rollback.
         left_behind = session.rolled_back and saved.method != "manual"
         unasked = saved.method == "automatic" and not left_behind and not _sets_retention(config)
+        memory_bytes = saved.memory.size_bytes + saved.drive_bytes if saved.memory else None
         snapshot = Snapshot(
             id=saved.id,
             project=session.project,
@@ -183,7 +199,7 @@ class Snapshots:
             image_name=session.image_name,
             image_digest=session.image_digest,
             volume=saved.volume,
-            size_bytes=saved.size_bytes,
+            size_bytes=saved.size_bytes + (memory_bytes or 0),
             expiration_ms=next(each for each in choices if isinstance(each, int)),
             created_at=now,
             updated_at=now,
@@ -192,8 +208,11 @@ class Snapshots:
             disposable=unasked or for_fork,
             network=session.network,
             label=saved.label,
+            memory_bytes=memory_bytes,
         )
         tables.snapshots.insert(snapshot)
+        if saved.memory:
+            add_memory(tables, saved.memory)
         tables.notices.append(notices.of_snapshot("snapshot.created", snapshot))
         if for_fork:
             return
@@ -318,6 +337,8 @@ def keep_history(tables: Tables, sandbox: Sandbox) -> None:
 
 def mark_deleted(tables: Transaction, snapshot: Snapshot) -> None:
     if snapshot.volume:
+        if snapshot.memory_bytes is not None:
+            drop_memory(tables, snapshot.id)
         tables.snapshots.update(snapshot.id, volume=None, updated_at=now_ms())
         tables.released.append(snapshot.volume)
         tables.notices.append(notices.of_snapshot("snapshot.deleted", snapshot))

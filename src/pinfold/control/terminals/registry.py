@@ -1,6 +1,7 @@
 """Starts and finds the terminals of all sessions."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from pinfold.control.terminals.screen import Notes
 from pinfold.control.terminals.terminal import Terminal
 from pinfold.host.ids import claim_id_range
 from pinfold.host.screens.emulate import Emulated, View, emulate
-from pinfold.model.errors import ConflictError, NotFoundError
+from pinfold.model.errors import ConflictError, NotFoundError, SandboxPausedError
 from pinfold.model.machine.execution import TerminalSize
 
 MAX_EMULATIONS = 4
@@ -25,22 +26,21 @@ class Terminals:
     def __init__(self, home: Path, live: Mapping[str, LiveSession], background: Background) -> None:
         self._live = live
         self._background = background
-        self._running: dict[str, Terminal] = {}
+        self._running: dict[CommandHandle, Terminal] = {}
         self._ids = claim_id_range(home)
         self._locks = KeyedLocks()
         self._helpers = asyncio.Semaphore(MAX_EMULATIONS)
 
-    def adopt(self) -> None:
-        """Adopt the last server's terminals after their sessions, and hang up transient ones."""
+    def adopt(self, live: LiveSession) -> None:
+        """Take over the terminals of an adopted or restored session, and hang up transient ones."""
 
         async def adopt(command: CommandHandle) -> None:
             if (terminal := self.of(command)).notes.transient:
                 await terminal.hang_up()
 
-        for live in self._live.values():
-            for command in live.running_commands():
-                if command.record.terminal:
-                    self._background.start(adopt(command))
+        for command in live.running_commands():
+            if command.record.terminal:
+                self._background.start(adopt(command))
 
     async def start(
         self,
@@ -70,7 +70,7 @@ class Terminals:
         """Return a command's terminal. With `follow`, start checkpointing its screen if needed."""
         if not command.record.terminal:
             raise NotFoundError(f"The command {command.record.id} has no terminal.")
-        if known := self._running.get(command.record.id):
+        if known := self._running.get(command):
             return known
         notes = Notes.load(command.spool.directory)
         if command.record.exit_code is None and (notes or follow):
@@ -91,16 +91,17 @@ class Terminals:
         return Terminal(self._live.get(session_id), command, notes, in_turn)
 
     def _track(self, command: CommandHandle, notes: Notes) -> Terminal:
-        terminal = self._running[command.record.id] = self._open(command, notes)
+        terminal = self._running[command] = self._open(command, notes)
         self._background.start(self._keep_up(terminal))
         return terminal
 
     async def _keep_up(self, terminal: Terminal) -> None:
         try:
             if terminal.notes.transient:
-                await terminal.command.wait()
+                with contextlib.suppress(SandboxPausedError):
+                    await terminal.command.wait()
             else:
                 with terminal.keeping_session_while_used():
                     await terminal.screen.keep_up()
         finally:
-            del self._running[terminal.command.record.id]
+            del self._running[terminal.command]

@@ -137,6 +137,7 @@ class Terminal:
                         yield b"".join(chunks)
                         await asyncio.sleep(0)  # Sending does not yield while the client keeps up.
                 else:
+                    await self.command.wait()  # This raises if the output only ended in a pause.
                     return
             cursor = None
 

@@ -6,7 +6,12 @@ import time
 from contextlib import suppress
 from typing import Final, Literal, Self, final
 
-from pinfold.model.errors import PinfoldError, SandboxStoppedError, UnavailableError
+from pinfold.model.errors import (
+    PinfoldError,
+    SandboxPausedError,
+    SandboxStoppedError,
+    UnavailableError,
+)
 from pinfold.model.protocol.frames import CONTENT_TYPE, FrameKind
 from pinfold.sdk.commands.results import (
     Chunk,
@@ -52,8 +57,14 @@ class AsyncCommand:
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api
         self._info = parse(CommandInfo, raw)
-        self._path = f"{SESSION.format(session=self._info.session_id)}/cmd/{self.id}"
-        self._extras_path = f"{SESSION_EXTRAS.format(session=self._info.session_id)}/cmd/{self.id}"
+
+    @property
+    def _path(self) -> str:
+        return f"{SESSION.format(session=self._info.session_id)}/cmd/{self.id}"
+
+    @property
+    def _extras_path(self) -> str:
+        return f"{SESSION_EXTRAS.format(session=self._info.session_id)}/cmd/{self.id}"
 
     @property
     def id(self) -> str:
@@ -85,6 +96,8 @@ class AsyncCommand:
                 self._update_info(
                     await self._api.json(Call("GET", self._path, query, timeout=left))
                 )
+            except SandboxPausedError as error:
+                await self._raise_unless_resumed(error)
             except UnavailableError as error:
                 if error.code != NO_ANSWER:
                     raise
@@ -141,6 +154,12 @@ class AsyncCommand:
 
     def _stdin(self) -> StdinWriter:
         return StdinWriter(self._api, f"{self._extras_path}/stdin")
+
+    async def _raise_unless_resumed(self, error: SandboxPausedError) -> None:
+        """Raise `error` if the pause still lasts, since asking again would end that pause."""
+        info = await self.refresh()
+        if info.exit_code is None and info.session_id == error.details.get("sessionId"):
+            raise error
 
     def _raise_if_interrupted(self) -> None:
         if self._info.exit_reason and self._info.exit_reason.code == "session_ended":
@@ -274,6 +293,9 @@ class AsyncOutput:
     async def _recover(self, error: PinfoldError) -> None:
         """Disconnect and back off before reconnecting. Raise `error` unless it is transient."""
         await self._disconnect()
+        if isinstance(error, SandboxPausedError):
+            await self._command._raise_unless_resumed(error)
+            return
         if not isinstance(error, UnavailableError) and error.code not in _TRANSIENT_CODES:
             raise error
         await self._backoff.wait_or_raise(error)

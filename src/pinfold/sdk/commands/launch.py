@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from pinfold.model.errors import InvalidRequestError, PinfoldError
+from pinfold.model.errors import InvalidRequestError, PinfoldError, SandboxPausedError
 from pinfold.model.protocol.frames import CONTENT_TYPE
 from pinfold.sdk.commands.command import SIGKILL, AsyncCommand, AsyncOutput, new_reader_name
 from pinfold.sdk.commands.streams import FrameReader
@@ -78,8 +78,12 @@ async def attach(
                 stdin_failure = error
                 await _kill_if_running(output.command)
 
+    async def kill_unless_paused(kind: object, error: BaseException | None, trace: object) -> None:
+        if not isinstance(error, SandboxPausedError):  # Killing it would resume the sandbox.
+            await _kill_if_running(output.command)
+
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(_kill_if_running, output.command)
+        stack.push_async_exit(kill_unless_paused)
         await stack.enter_async_context(output)
         if stdin is not None:
             await stack.enter_async_context(link.api.backend.in_background(lambda: feed(stdin)))

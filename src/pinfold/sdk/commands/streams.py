@@ -1,6 +1,11 @@
 """Carries the two byte streams of a command: frames of output from the server, and its stdin."""
 
-from pinfold.model.errors import NotFoundError, PinfoldError, SandboxStoppedError
+from pinfold.model.errors import (
+    NotFoundError,
+    PinfoldError,
+    SandboxPausedError,
+    SandboxStoppedError,
+)
 from pinfold.model.protocol.frames import HEADER, FrameKind
 from pinfold.model.units import KIB, MIB
 from pinfold.sdk.content import Content, reader
@@ -97,6 +102,8 @@ class StdinWriter:
         query, body = {"offset": offset, "close": close}, Upload(_BYTES, lambda: data)
         try:
             answer = await self._api.json(Call("POST", self._path, query, body, idempotent=True))
+        except SandboxPausedError:
+            return await self._post(data, offset, close=close)
         except PinfoldError as error:
             gone = isinstance(error, NotFoundError | SandboxStoppedError)
             self.pipe_closed = gone or error.code == "command_stdin_unavailable"

@@ -20,7 +20,7 @@ from pinfold.sdk.sandbox.options import (
     takes_options,
 )
 from pinfold.sdk.sandbox.sources import FETCH_SECONDS
-from pinfold.sdk.session import SANDBOXES, SESSION, SandboxLink, boot
+from pinfold.sdk.session import SANDBOXES, SESSION, SESSION_EXTRAS, SandboxLink, boot
 from pinfold.sdk.storage.snapshots import AsyncSnapshot, Snapshot, find_snapshot, id_of
 from pinfold.sdk.transport.api import ANSWER_TIMEOUT_SECONDS, Api, Call
 from pinfold.sdk.transport.client import Client
@@ -90,7 +90,7 @@ class AsyncSandbox:
         """
         services = [{"name": "main"}] if run_entrypoint else None
         body = present(name=name, services=services) | options_body(options)
-        may_fetch = options.get("source") or options.get("engine")
+        may_fetch = options.get("source") or options.get("engine") or options.get("pausable")
         silence = ANSWER_TIMEOUT_SECONDS + (FETCH_SECONDS if may_fetch else 0)
         path = SANDBOXES if options.get("runtime") else "/v3/sandboxes"
         return await _boot_new(Api.of(client), Call("POST", path, body=body, timeout=silence), wait)
@@ -380,19 +380,29 @@ class AsyncSandbox:
         return await self._link.resume(self._link.wait if wait is None else wait)
 
     async def snapshot(
-        self, *, stop: bool = False, expiration: Duration | None = None, label: str | None = None
+        self,
+        *,
+        stop: bool = False,
+        expiration: Duration | None = None,
+        label: str | None = None,
+        with_memory: bool = False,
     ) -> AsyncSnapshot:
         """Save the current files, but not the drives. The sandbox runs on unless `stop` is true.
 
         The snapshot outlives the sandbox, until it goes unused for `expiration`, which may be
         "never". `label` is any text, by which you can find it in a list.
+
+        `with_memory` saves a pausable sandbox's processes too. They carry on in each sandbox that
+        is created from the snapshot, or rolled back to it.
         """
         body = present(stop=stop, expiration=expiration_ms(expiration, "expiration"), label=label)
+        body |= present(withMemory=with_memory or None)
         answer = await self._link.json(Call("POST", f"{SESSION}/snapshot", body=body))
         self._link.raw = {
             **self._link.raw,
             "currentSnapshotId": answer["snapshot"]["id"],
             "status": answer["session"]["status"],
+            "pinfoldPaused": stop and with_memory,
             "pinfoldStopReason": answer["session"].get("pinfoldStopReason"),
             "expiresAt": answer["session"].get("expiresAt"),
         }
@@ -427,16 +437,22 @@ class AsyncSandbox:
         name: str | None = None,
         *,
         live: bool = True,
+        with_memory: bool = False,
         wait: Duration = 0,
         **settings: Unpack[SandboxSettings],
     ) -> "AsyncSandbox":
-        """Boot a new sandbox with a copy of this one's files, but none of its processes.
+        """Boot a new sandbox with a copy of this one's files and, `with_memory`, its processes.
 
         A running sandbox gives its files as they are now, or without `live` its current snapshot.
         The fork has the same settings, less the mounts, except for those given here.
         It has the same secrets too, unless `network` is given.
+
+        `with_memory` needs a pausable sandbox that runs or is paused, and keeps read-only mounts.
         """
-        body = present(name=name, live=live) | options_body(settings)
+        if with_memory and not live:
+            raise InvalidRequestError("with_memory copies the sandbox as it is, so it needs live.")
+        body = present(name=name, live=live, withMemory=with_memory or None)
+        body |= options_body(settings)
         session = await self._link.refresh()
         # The server would fork the bare image, with none of the sandbox's files.
         if self.info.snapshot_id is None and (session.stopped_at or not live):
@@ -445,8 +461,18 @@ class AsyncSandbox:
         call = Call("POST", f"{self._link.path}/fork", body=body)
         return await _boot_new(self._link.api, call, wait)
 
+    async def pause(self) -> SessionInfo:
+        """Stop a pausable sandbox with its processes saved. Any call resumes it, and they carry on.
+
+        If they cannot be saved, this raises `ConflictError`, and the sandbox runs on. A call that
+        is waiting for one of its commands raises `SandboxPausedError`.
+        """
+        await self._link.refresh()
+        call = Call("POST", f"{SESSION_EXTRAS}/pause", body={}, idempotent=True)
+        return parse(SessionInfo, (await self._link.change(self._link.in_session(call)))["session"])
+
     async def stop(self) -> SessionInfo:
-        """End the running session, if there is one, and every process in it."""
+        """End every process of the sandbox, whether it is running or paused."""
         answer = await self._stop((await self._link.refresh()).id)
         return parse(SessionInfo, answer["session"])
 

@@ -76,6 +76,8 @@ class SandboxSettings(TypedDict, total=False):
     """Labels of your own, by which `list` can find it."""
     persistent: bool | None
     """Whether a stop saves its files, so that it can resume."""
+    pausable: bool | None
+    """Whether its processes can be saved, by `pause`, at its deadline, or `with_memory`."""
     mounts: Annotated[Mounts | None, Wire(convert=mounts_body)]
     """Drives by absolute path. A bare drive, or its name, is mounted read-write."""
     snapshot_expiration: Annotated[
@@ -123,6 +125,9 @@ class SandboxInfo(Record):
     idle: timedelta | None
     """How long it may go unused before it stops, if that takes the place of a fixed timeout."""
     persistent: bool
+    pausable: Annotated[bool, Wire(default=False)] = False
+    paused: Annotated[bool, Wire("pinfoldPaused", default=False)] = False
+    """Whether it has stopped with its processes saved, so that a resume carries them on."""
     snapshot_id: Annotated[str | None, Wire("currentSnapshotId")]
     """The id of its current snapshot, which it resumes from."""
     mounts: Annotated[Mapping[str, Mount], Wire(convert=parse_mounts, default={})]

@@ -114,6 +114,7 @@ class Sandbox(Facade[AsyncSandbox]):
     url = method(waited(AsyncSandbox.url))
     forward_port = method(entered(AsyncSandbox.forward_port))
     ssh_socket = method(entered(AsyncSandbox.ssh_socket))
+    pause = method(waited(AsyncSandbox.pause))
     stop = method(waited(AsyncSandbox.stop))
     delete = method(waited(AsyncSandbox.delete))
 

@@ -43,6 +43,8 @@ class SnapshotInfo(Record):
     image: str
     size: Annotated[int, Wire("sizeBytes")]
     """Its size in bytes, without the image."""
+    memory_size: Annotated[int | None, Wire("pinfoldMemoryBytes")] = None
+    """The part of that which its saved processes take, if it has any."""
     created_at: datetime
     expires_at: datetime | None
     """When it will be deleted, or None for never. Each use of the snapshot postpones this."""
@@ -50,7 +52,7 @@ class SnapshotInfo(Record):
 
 @final
 class AsyncSnapshot:
-    """A snapshot holds a sandbox's files at one moment, without its drives or its processes."""
+    """A snapshot holds a sandbox's files at one moment, perhaps its processes, no drives."""
 
     def __init__(self, api: Api, raw: Json) -> None:
         self._api = api

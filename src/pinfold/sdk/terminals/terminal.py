@@ -62,11 +62,16 @@ class AsyncTerminal:
     def __init__(self, api: Api, raw: Json, *, is_new: bool = False) -> None:
         self._api = api
         self._info = parse(TerminalInfo, raw)
-        session = segment(self._info.command.session_id)
-        self._session_path = SESSION.format(session=session)
-        self._path = f"{SESSION_EXTRAS.format(session=session)}/terminals/{segment(self.id)}"
         self._is_new = is_new
         self._attachment: Attachment | None = None
+
+    @property
+    def _session_id(self) -> str:
+        return segment(self._info.command.session_id)
+
+    @property
+    def _path(self) -> str:
+        return f"{_TERMINALS.format(session=self._session_id)}/{segment(self.id)}"
 
     def __repr__(self) -> str:
         return f"<AsyncTerminal {self._info.name or self.id}>"
@@ -96,7 +101,7 @@ class AsyncTerminal:
         await self.detach()
         cursor, self._is_new = 0 if self._is_new else None, False
         self._attachment = attachment = Attachment(
-            self._api.client, self._session_path, self.id, size and checked_size(*size), cursor
+            self._api.client, self._session_id, self.id, size and checked_size(*size), cursor
         )
         try:
             await self._api.backend.offload(attachment.await_connection)
@@ -120,6 +125,7 @@ class AsyncTerminal:
             await self.attach()
         attachment = self._attachment
         assert attachment
+        attachment.reconnect_after_pause()
         deadline = time.monotonic() + (math.inf if timeout is None else seconds(timeout, "timeout"))
         while (data := attachment.take()) is None:
             if (left := min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS)) <= 0:
@@ -137,7 +143,7 @@ class AsyncTerminal:
                 sent = await self._api.backend.offload(functools.partial(attachment.send, piece))
                 if sent:
                     continue
-            path = f"{self._session_path}/cmd/{segment(self.id)}/stdin"
+            path = f"{SESSION.format(session=self._session_id)}/cmd/{segment(self.id)}/stdin"
             body = {"data": base64.b64encode(piece).decode()}
             await self._api.json(Call("POST", path, body=body))
 

@@ -8,8 +8,14 @@ from urllib.parse import urlencode
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
-from pinfold.model.errors import SandboxStoppedError, UnavailableError
+from pinfold.model.errors import (
+    NotFoundError,
+    SandboxPausedError,
+    SandboxStoppedError,
+    UnavailableError,
+)
 from pinfold.model.units import MIB
+from pinfold.sdk.session import SESSION, SESSION_EXTRAS
 from pinfold.sdk.transport.api import CONNECTION_LOST, Call, error_from_record, error_from_response
 from pinfold.sdk.transport.backends.blocking import finish
 from pinfold.sdk.transport.backends.origin import WEBSOCKET_OPEN_SECONDS, websocket_options
@@ -31,14 +37,14 @@ class Attachment:
     def __init__(
         self,
         client: Client,
-        session_path: str,
+        session_id: str,
         terminal_id: str,
         size: tuple[int, int] | None,
         cursor: int | None,
     ) -> None:
         self.size = size
         self._api = blocking_api(client)
-        self._ticket_call = Call("POST", f"{session_path}/interactive", body={}, idempotent=True)
+        self._session_id = session_id
         self._terminal_id = terminal_id
         self._cursor = cursor
         """The output offset to resume from, or None until the screen has been redrawn."""
@@ -47,7 +53,14 @@ class Attachment:
         self._output = bytearray()
         self._over = False
         self._failure: Exception | None = None
-        threading.Thread(target=self._run, name="pinfold-terminal", daemon=True).start()
+        self._start()
+
+    def reconnect_after_pause(self) -> None:
+        """If a pause has ended the connection, open it again, which resumes the sandbox."""
+        with self._changed:
+            if self._over and isinstance(self._failure, SandboxPausedError):
+                self._over, self._failure = False, None
+                self._start()
 
     def await_connection(self) -> None:
         with self._changed:
@@ -89,24 +102,55 @@ class Attachment:
         if socket:
             socket.close()
 
+    def _start(self) -> None:
+        threading.Thread(target=self._run, name="pinfold-terminal", daemon=True).start()
+
     def _dimensions(self) -> Json:
         return dict(zip(("cols", "rows"), self.size or (), strict=False))
+
+    def _ticket(self) -> str:
+        def ask() -> str:
+            path = f"{SESSION.format(session=self._session_id)}/interactive"
+            return str(
+                finish(self._api.json(Call("POST", path, body={}, idempotent=True)))["token"]
+            )
+
+        try:
+            return ask()
+        except SandboxStoppedError:
+            self._follow_session(resume=True)
+            return ask()
+
+    def _follow_session(self, *, resume: bool) -> None:
+        """Learn which session the terminal is in, since each pause moves it to another."""
+        path = f"{SESSION_EXTRAS.format(session=self._session_id)}/terminals/{self._terminal_id}"
+        try:
+            answer = finish(self._api.json(Call("GET", path, {"resume": resume})))
+        except NotFoundError as error:
+            raise SandboxStoppedError(error.message) from None
+        self._session_id = answer["terminal"]["command"]["sessionId"]
 
     def _run(self) -> None:
         backoff = self._api.backoff()
         try:
             while not self._over:
-                ticket = finish(self._api.json(self._ticket_call))["token"]
+                ticket = self._ticket()
                 try:
                     with ExitStack() as stack:
                         socket = self._connect(stack, ticket)
                         backoff.note_progress()
                         return self._receive(socket)
+                except SandboxPausedError as error:
+                    self._follow_session(resume=False)
+                    if self._session_id == error.details.get("sessionId"):
+                        raise
                 except UnavailableError as error:
                     finish(backoff.wait_or_raise(error))
                 except (WebSocketException, OSError) as error:
                     message = f"Lost the connection to the terminal ({error})."
                     finish(backoff.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
+        except SandboxPausedError as error:
+            self._failure = error
         except SandboxStoppedError:
             pass  # The terminal's command has ended too, and its exit reason has the cause.
         except Exception as error:

@@ -22,6 +22,7 @@ _INTERACTIVE_PORT = 1023
 _StopReason = Literal["requested", "snapshot", "timeout", "error"]
 _VERCEL_STOP_REASONS: dict[str, _StopReason] = {
     "stopped": "requested",
+    "paused": "requested",
     "deleted": "requested",
     "server_stopped": "requested",
     "snapshot": "snapshot",
@@ -44,6 +45,7 @@ class Machine(Shape[records.Sandbox | records.Session]):
     processes: int = read(lambda m: _config(m).resources.processes)
     disk_bytes: int = read(lambda m: _config(m).resources.disk_bytes)
     engine: EngineName = read(lambda m: _config(m).engine)
+    pausable: bool = read(lambda m: _config(m).pausable)
     timeout: int = read(lambda m: _config(m).timeout_ms)
     region: str = read(lambda m: _config(m).region)
     image: str = read(lambda m: m.image_name)
@@ -95,6 +97,8 @@ class Session(Machine):
         lambda s: Reason.of(s.ending.reason) if s.ending else None
     )
     """Why it stopped, more exactly than `stopReason` can say."""
+    pinfold_restore: Reason | None = read(lambda s: Reason.maybe(s.restore))
+    """If it was to carry on saved processes, the code is `restored` or `processes_lost`."""
     accelerator: Accelerator | None
 
 

@@ -159,7 +159,8 @@ class Proxy:
         try:
             await self._pass_on(request, visitor, preview, origin, sandbox)
         except _NotReadyError:
-            if not sandbox.config.service_on(preview.port):
+            sandbox = self._plane.sandboxes.by_id(sandbox.id) or sandbox
+            if not self._plane.waker.would_serve(sandbox, preview.port):
                 raise
             visit = Visit(preview, visitor.address, partial(self._is_admitted, request))
             await first_of(self._hold(visit, sandbox), visitor.stay())

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from starlette.requests import HTTPConnection, Request
 
 from pinfold.control.accounts.actor import Actor
-from pinfold.control.commands.command import CommandHandle
+from pinfold.control.commands.command import CommandHandle, paused_error
 from pinfold.control.concurrency import cancelled_by
 from pinfold.control.plane import ControlPlane
 from pinfold.control.sessions.live import LiveSession
@@ -88,6 +88,27 @@ class CallContext:
         if self.caller.user not in (None, found.record.user):
             raise ForbiddenError(f"This token is for the commands of {self.caller.user!r} alone.")
         return found
+
+    async def awake_command(
+        self, session_id: str, command_id: str, *, daemons: bool = False
+    ) -> CommandHandle:
+        """Find a command to act on or to wait for, and resume its sandbox if it is paused there.
+
+        With `daemons`, that is also done for a command that has exited and left some.
+        """
+        found, sessions = self.command(session_id, command_id), self.plane.sessions
+        if found.record.exit_code is not None and not (daemons and found.spool.lingered):
+            return found
+        live = sessions.live.get(found.record.session_id)
+        session = sessions.get(self.project, found.record.session_id)
+        if not session.pausable or (live and await live.carries_on()):
+            return found
+        if self.caller.read_only:
+            if session.is_paused:
+                raise paused_error(found.record)
+            return found
+        await self.plane.sandboxes.resume(self.project, session.sandbox_name, only_if_paused=True)
+        return self.command(session_id, command_id)
 
     def attending(self) -> AbstractContextManager[None]:
         """Return a context in which a wait for room on the machine ends if the client leaves."""

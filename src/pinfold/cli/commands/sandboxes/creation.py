@@ -79,17 +79,26 @@ def fork(
     last_snapshot: Annotated[
         bool, option("--last-snapshot", "Copy its current snapshot, not its files as they are now.")
     ] = False,
+    with_memory: Annotated[
+        bool, option("--with-memory", "Copy its processes too. It must be pausable.")
+    ] = False,
     *,
     flags: Annotated[SandboxFlags, without("engine", *STARTING_FILES)],
     as_json: AsJson = False,
 ) -> None:
     """Copy a sandbox and print the new one's name.
 
-    The copy has the files and settings of SOURCE, but not its processes or its mounts. Flags
-    replace what it would inherit: --allow, --network and --policy replace its secrets too.
+    The copy has the files and settings of SOURCE, but no mounts, unless --with-memory keeps the
+    read-only ones. Flags replace what it would inherit: --allow, --network and --policy replace its
+    secrets too.
     """
+    if with_memory and last_snapshot:
+        raise UsageError(
+            "--with-memory copies the sandbox as it is now. Leave out --last-snapshot."
+        )
     options: SandboxSettings = flags.options()
-    attempt = partial(get_sandbox(source).fork, name, live=not last_snapshot, **options)
+    copy = partial(get_sandbox(source).fork, live=not last_snapshot, with_memory=with_memory)
+    attempt = partial(copy, name, **options)
     _announce(when_drives_are_free(flags.wait, attempt), as_json)
 
 

@@ -1,4 +1,4 @@
-"""The `ls`, `extend`, `stop`, `resume` and `rm` commands manage existing sandboxes."""
+"""The `ls`, `extend`, `pause`, `stop`, `resume` and `rm` commands manage existing sandboxes."""
 
 from typing import Annotated
 
@@ -18,7 +18,7 @@ from pinfold.cli.output.display import (
     span,
     until,
 )
-from pinfold.cli.output.hints import mention_ending, unexpected_ending
+from pinfold.cli.output.hints import deadline_verb, mention_ending, unexpected_ending
 from pinfold.cli.output.outcome import for_each
 from pinfold.model.protocol.choices import SnapshotsToDelete
 from pinfold.model.protocol.work_marks import PANE_TAG, may_hold_work
@@ -54,9 +54,10 @@ def _row(sandbox: Sandbox) -> tuple[str, ...]:
     notes = [ending.code] if (ending := unexpected_ending(info)) else []
     if info.files_expire_at:
         notes.append(f"files expire in {until(info.files_expire_at)}")
+    status = "paused" if info.paused else info.status
     return (
         info.name,
-        f"{info.status} ({', '.join(notes)})" if notes else info.status,
+        f"{status} ({', '.join(notes)})" if notes else status,
         info.runtime or info.image or "",
         str(info.vcpus),
         format_size(info.memory),
@@ -79,25 +80,35 @@ def extend(
         print(f"{name} stops in {until(session.expires_at)}.")
 
 
+def pause(names: Names) -> int:
+    """Stop pausable sandboxes with their processes saved, which carry on at the next resume."""
+    client = connect()
+    return for_each(names, lambda name: mention_ending(Sandbox.get(name, client=client)).pause())
+
+
 def stop(names: Names) -> int:
-    """Stop sandboxes, saving their files and committing their drives."""
+    """Stop sandboxes, saving their files and committing their drives.
+
+    A paused one loses its processes.
+    """
     client = connect()
     return for_each(names, lambda name: mention_ending(Sandbox.get(name, client=client)).stop())
 
 
 def resume(name: Name, wait: Wait = None, as_json: AsJson = False) -> None:
-    """Start a stopped sandbox again, with the files that it had.
+    """Start a stopped sandbox again with its files, or a paused one with its processes too.
 
     Any command that needs it running does this too, but does not wait for a drive.
     """
     sandbox = open_sandbox(name)
     session = when_drives_are_free(wait, sandbox.resume)
+    info, ends = sandbox.info, deadline_verb(sandbox.info)
     if as_json:
-        print_json(sandbox.info.raw)
-    elif sandbox.info.idle:
-        print(f"{name} is running, and stops once it has been idle for {span(sandbox.info.idle)}.")
+        print_json(info.raw)
+    elif info.idle:
+        print(f"{name} is running, and {ends} once it has been idle for {span(info.idle)}.")
     elif session.expires_at:
-        print(f"{name} is running, and stops in {until(session.expires_at)}.")
+        print(f"{name} is running, and {ends} in {until(session.expires_at)}.")
 
 
 def rm(

@@ -27,7 +27,7 @@ _ENDED_BY_CALLER = (129, 130, 141, 143)
 
 def run(
     argv: Argv,
-    flags: Annotated[SandboxFlags, without("idle")],
+    flags: Annotated[SandboxFlags, without("idle", "pausable")],
     command: Annotated[CommandFlags, without("user")],
     attach: Annotated[AttachFlags, without("detach_key")],
 ) -> int:

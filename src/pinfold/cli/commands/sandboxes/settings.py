@@ -10,6 +10,7 @@ from pinfold.cli.options.common import AsJson, Name
 from pinfold.cli.options.declare import option, without
 from pinfold.cli.options.sandbox import STARTING_FILES, SandboxFlags
 from pinfold.cli.output.display import counted, notify, print_json, printable, span, until
+from pinfold.cli.output.hints import deadline_verb
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.errors import ForbiddenError, NotFoundError
 from pinfold.model.units import MIB, format_duration, format_size
@@ -17,7 +18,7 @@ from pinfold.sdk.sandbox.options import SandboxInfo
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.sdk.values import Json
 
-_NEXT_SESSION = ("vcpus", "memory", "processes", "disk", "timeout", "env", "mounts")
+_NEXT_SESSION = ("vcpus", "memory", "processes", "disk", "timeout", "env", "mounts", "pausable")
 """The settings that a running session keeps as they were."""
 
 _COLLECTIONS = ("env", "tags", "ports", "mounts")
@@ -56,8 +57,8 @@ def update(
     """Change a sandbox's settings, and print those that differ afterwards.
 
     --env, --tag, --port and --mount add to what it has. --allow, --network and --policy replace its
-    policy and its secrets, as in `pinfold net set`. Limits, --timeout, --env and --mount wait for
-    the next session, and the rest applies at once.
+    policy and its secrets, as in `pinfold net set`. Limits, --timeout, --env, --mount and
+    --pausable wait for the next session, and the rest applies at once.
     """
     settings: dict[str, Any] = {**flags.options()}
     if persistent is not None:
@@ -113,9 +114,10 @@ def _facts(info: SandboxInfo, extras: Json) -> dict[str, list[str]]:
         "Engine": [info.engine + accelerator],
         "Directory": [raw["cwd"]],
         "Limits": limits,
-        "Stops": [
+        deadline_verb(info).capitalize(): [
             f"once idle for {span(info.idle)}" if info.idle else f"after {span(info.timeout)}"
         ],
+        "Processes": [session["pinfoldRestore"]["message"]] if "pinfoldRestore" in session else [],
         "Files": [_files(info)],
         "Snapshots": [*_retention(raw)],
         "Drives": [_mount(path, mount) for path, mount in info.mounts.items()],
@@ -131,8 +133,10 @@ def _facts(info: SandboxInfo, extras: Json) -> dict[str, list[str]]:
 
 def _status(info: SandboxInfo) -> str:
     if info.status == "running" and info.expires_at:
-        return f"running, and stops in {until(info.expires_at)}{' if unused' * bool(info.idle)}"
-    return f"{info.status}. {info.stop_reason.message}" if info.stop_reason else info.status
+        when = f"in {until(info.expires_at)}{' if unused' * bool(info.idle)}"
+        return f"running, and {deadline_verb(info)} {when}"
+    status = "paused" if info.paused else info.status
+    return f"{status}. {info.stop_reason.message}" if info.stop_reason else status
 
 
 def _limits(machine: Json) -> str:

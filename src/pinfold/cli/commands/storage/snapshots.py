@@ -36,6 +36,9 @@ _HEADINGS = ("ID", "SANDBOX", "ORIGIN", "SIZE", "CREATED", "EXPIRES IN", "CURREN
 def create(
     name: Name,
     stop: Annotated[bool, option("--stop", "Stop the sandbox too.")] = False,
+    with_memory: Annotated[
+        bool, option("--with-memory", "Save its processes too. It must be pausable.")
+    ] = False,
     expiration: Annotated[
         str | None,
         option(
@@ -49,7 +52,9 @@ def create(
 
     The sandbox runs on, and its drives are left out.
     """
-    snapshot = open_sandbox(name).snapshot(stop=stop, expiration=expiration)
+    snapshot = open_sandbox(name).snapshot(
+        stop=stop, expiration=expiration, with_memory=with_memory
+    )
     print_record(snapshot.info, snapshot.id, as_json)
 
 
@@ -125,7 +130,7 @@ def _details(info: SnapshotInfo, resumers: dict[str, list[str]]) -> tuple[str, .
     if info.status == "deleted":
         size, expires = "deleted", "-"
     else:
-        size = format_size(info.size)
+        size = format_size(info.size) + (" with memory" if info.memory_size else "")
         expires = until(info.expires_at) if info.expires_at else "never"
     used_by = " ".join(resumers[info.id])
     return info.sandbox or "-", info.origin, size, ago(info.created_at), expires, used_by

@@ -12,11 +12,12 @@ from itertools import groupby
 from signal import SIGSYS
 from typing import Literal
 
-from pinfold.control.commands.command import CommandHandle
+from pinfold.control.commands.command import CommandHandle, paused_error
 from pinfold.control.commands.fairness import Pace
 from pinfold.control.commands.spool_holds import Hold
 from pinfold.control.commands.spool_reader import Chunk, Dropped, SpoolReader, StoredChunk
 from pinfold.model import records
+from pinfold.model.errors import PinfoldError, SandboxPausedError, error_body
 from pinfold.model.machine.execution import Stream as OutputStream
 from pinfold.model.protocol import frames
 from pinfold.model.protocol.frames import FrameKind
@@ -85,6 +86,9 @@ class _Frames:
         asking = {"confirm": True} if confirm else {}
         return self._record({"command": Command.of(record), **asking}, cursor)
 
+    def error(self, error: PinfoldError, cursor: int) -> bytes:
+        return self._record({"error": {"status": error.status, **error_body(error)}}, cursor)
+
     def confirm(self, cursor: int) -> bytes:
         return self._record({"confirm": True}, cursor)
 
@@ -131,6 +135,9 @@ class _Text:
 
     def keep_alive(self, cursor: int) -> bytes:
         return b'{"stream":"stdout","data":""}\n'
+
+    def error(self, error: PinfoldError, cursor: int) -> bytes:
+        return encode({"stream": "error", "data": error_body(error)}) + b"\n"
 
     def flush(self, record: records.Command) -> bytes:
         lines = [self._line(s, each.decode(b"", final=True)) for s, each in self._decoders.items()]
@@ -243,9 +250,12 @@ class CommandFollower:
                     await asyncio.wait_for(self._command.wait(), _KEEP_ALIVE_S)
                 except TimeoutError:
                     yield self._form.keep_alive(0)
+            last = self._form.command(self._command.record, 0)
+        except SandboxPausedError as error:
+            last = self._form.error(error, 0)
         finally:
             self._spool.holds.remove(hold)
-        yield self._form.command(self._command.record, 0)
+        yield last
 
     async def _chunks(
         self, reader: SpoolReader, end: Callable[[], int | None], *, closing_record: bool
@@ -312,6 +322,8 @@ class CommandFollower:
 
     def _last_chunk(self, reader: SpoolReader, *, closing_record: bool) -> bytes:
         form, record = self._form, self._command.record
+        if self._command.is_paused and record.exit_code is None:
+            return form.error(paused_error(record), reader.cursor)
         if isinstance(form, _Frames):
             confirm = bool(self._name) and reader.cursor - reader.hold.cursor > _UNCONFIRMED_BYTES
             if confirm:

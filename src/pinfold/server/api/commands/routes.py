@@ -155,6 +155,8 @@ async def get_command(
     `reader` confirms that it has `received` the output up to a cursor, or that it is `done`.
     """
     command = call.command(session_id, command_id)
+    if wait:
+        command = await call.awake_command(session_id, command_id)
     if reader:
         command.spool.holds.confirm(reader, min(received, command.spool.cursor), done=done)
     if wait:
@@ -180,6 +182,8 @@ async def command_logs(
     `pinfoldReader` and `pinfoldKeepAlive` do when a command is started.
     """
     command = call.command(session_id, command_id)
+    if follow:
+        command = await call.awake_command(session_id, command_id, daemons=daemons == "follow")
     follower = CommandFollower(call, command, reader, keep_alive and follow)
     return follower.stream_logs(cursor, follow=follow, daemons=daemons)
 
@@ -189,9 +193,11 @@ async def kill_command(
     call: Call, session_id: str, command_id: str, body: KillBody | None = None
 ) -> Response:
     """Send a signal to a command."""
-    body, session = body or KillBody(), call.running(session_id)
-    command = call.command(session_id, command_id)
-    session.signal(command, body.signal, body.scope)
+    body = body or KillBody()
+    if not call.plane.sessions.get(call.project, session_id).pausable:
+        call.running(session_id)
+    command = await call.awake_command(session_id, command_id, daemons=True)
+    call.running(command.record.session_id).signal(command, body.signal, body.scope)
     return OneCommand(command=Command.of(command.record))
 
 
@@ -201,7 +207,7 @@ async def write_stdin(call: Call, session_id: str, command_id: str, body: StdinB
 
     If the pipe stays full for 20 seconds, the answer is 504 with `error.bytesWritten`.
     """
-    command = call.command(session_id, command_id)
+    command = await call.awake_command(session_id, command_id)
     data = _decode(body.data or "")
     total = await command.write_stdin(data, offset=body.offset, close=body.close)
     return Written(command=Command.of(command.record), bytes_written=total)
@@ -214,7 +220,7 @@ async def write_stdin_bytes(
     call: Call, session_id: str, command_id: str, offset: Cursor | None = None, close: bool = False
 ) -> Response:
     """Write the raw body, at most 1 MiB, to a command's stdin, as the route for base64 does."""
-    command = call.command(session_id, command_id)
+    command = await call.awake_command(session_id, command_id)
     data = b"".join([chunk async for chunk in call.upload(MAX_RAW_STDIN_BYTES)])
     return Taken(bytes_written=await command.write_stdin(data, offset=offset, close=close))
 
@@ -222,7 +228,7 @@ async def write_stdin_bytes(
 @routes.add("POST", COMMAND_EXTRAS + "/resize", acts(Scope.USER, "terminal.resize"), OneCommand)
 async def resize_terminal(call: Call, session_id: str, command_id: str, body: SizeBody) -> Response:
     """Set the size of the terminal of a command that was started with `pty`."""
-    command = call.command(session_id, command_id)
+    command = await call.awake_command(session_id, command_id)
     if command.record.terminal:
         call.plane.terminals.of(command, follow=True).resize(TerminalSize(body.cols, body.rows))
     return OneCommand(command=Command.of(command.record))

@@ -132,6 +132,10 @@ def _stored(counts: ObjectCounts | None) -> Iterator[Metric]:
         yield _labelled("sandboxes", "Sandboxes, running or not.", "status", counts.sandboxes)
         yield GaugeMetricFamily("pinfold_drives", "Drives.", counts.drives)
         yield GaugeMetricFamily("pinfold_snapshots", "Snapshots that are kept.", counts.snapshots)
+        yield GaugeMetricFamily("pinfold_paused_sandboxes", "Paused sandboxes.", counts.paused)
+        yield GaugeMetricFamily(
+            "pinfold_saved_memory_bytes", "Saved processes, on disk.", counts.memory_bytes
+        )
 
 
 def _labelled(

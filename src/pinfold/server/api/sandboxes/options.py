@@ -53,6 +53,9 @@ class ConfigBody(Body):
     and a change of `idle` applies to a running session too."""
     resources: ResourcesBody | None = None
     persistent: bool | None = None
+    pausable: bool | None = None
+    """Whether its processes can be saved. If it is persistent too, it pauses at its deadline. A
+    sandbox made from a snapshot with memory carries on its processes, unless this is false."""
     env: fields.Environment | None = None
     tags: fields.Tags | None = None
     ports: Annotated[list[fields.Port], Field(max_length=15)] | None = None
@@ -162,6 +165,8 @@ class ForkBody(ConfigBody):
     image: fields.ImageName | None = None
     live: bool = False
     """Start from the running files, rather than from the current snapshot."""
+    with_memory: bool = False
+    """Carry on the processes of a running or paused sandbox too, with its read-only mounts."""
 
 
 class UpdateBody(ConfigBody):
@@ -211,6 +216,8 @@ class Sandbox(Machine):
     """When the snapshot that a stopped sandbox would resume from expires, if it does."""
     pinfold_stop_reason: Reason | None
     """Why its latest session ended, unless that is running."""
+    pinfold_paused: bool
+    """Whether it has stopped with its processes saved, so that a resume carries them on."""
     status_updated_at: int
     failover_regions: tuple[str, ...] = read(lambda s: s.config.failover_regions)
     tags: dict[str, str] = read(lambda s: s.config.tags)

@@ -1,4 +1,4 @@
-"""These routes create, find, change, fork, stop and delete sandboxes.
+"""These routes create, find, change, fork, pause, stop and delete sandboxes.
 
 Changing one takes a token for the whole project, since its options name drives, snapshots, secrets
 and limits.
@@ -26,7 +26,7 @@ from pinfold.server.api.storage.snapshots import Snapshot
 from pinfold.server.routing.access import Scope, acts, reads, require_project, require_sandbox
 from pinfold.server.routing.answers import Answer, Json, Pagination, Reason
 from pinfold.server.routing.call import MAX_PAGE, Call, CallContext, NamePrefix, Paging
-from pinfold.server.routing.routes import SANDBOXES, SESSION, Routes
+from pinfold.server.routing.routes import SANDBOXES, SESSION, SESSION_EXTRAS, Routes
 
 routes = Routes("sandboxes")
 
@@ -54,6 +54,7 @@ def _present(call: CallContext, sandbox: records.Sandbox, stop: Stop | None = No
         expires_at=live.record.deadline if live and sandbox.status == "running" else None,
         pinfold_files_expire_at=stop.files_expire_at,
         pinfold_stop_reason=Reason.maybe(stop.reason),
+        pinfold_paused=stop.is_paused,
         routes=preview_routes(call, sandbox.id),
     )
     return cast("Json", shown)
@@ -173,15 +174,36 @@ async def fork_sandbox(call: Call, name: str, body: ForkBody | None = None) -> R
     require_project(call.caller, body.project_id)
     with call.attending():
         sandbox = await call.plane.creation.fork(
-            call.project, name, body.name, body.changes(), image=body.image, live=body.live
+            call.project,
+            name,
+            body.name,
+            body.changes(),
+            image=body.image,
+            live=body.live,
+            with_memory=body.with_memory,
         )
     return _full(call, sandbox)
 
 
 @routes.add("POST", SESSION + "/stop", acts(Scope.SANDBOX, "sandbox.stop"), Stopped)
 async def stop_session(call: Call, session_id: str) -> Response:
-    """End a session. If that saves the sandbox's files, the answer has their `snapshot`."""
-    sandbox, session = await call.plane.sandboxes.stop(call.project, session_id)
+    """End a session. If that saves the sandbox's files, the answer has their `snapshot`.
+
+    A paused session loses its saved processes.
+    """
+    return _stopped(call, *await call.plane.sandboxes.stop(call.project, session_id))
+
+
+@routes.add("POST", SESSION_EXTRAS + "/pause", acts(Scope.SANDBOX, "sandbox.pause"), Stopped)
+async def pause_session(call: Call, session_id: str) -> Response:
+    """End the session of a pausable sandbox, and save its processes for the next one.
+
+    If they cannot be saved, it runs on, and the answer is 409 `dump_failed`.
+    """
+    return _stopped(call, *await call.plane.sandboxes.pause(call.project, session_id))
+
+
+def _stopped(call: CallContext, sandbox: records.Sandbox, session: records.Session) -> Response:
     saved = None
     if session.ending and session.ending.snapshot and session.latest_snapshot_id:
         saved = call.plane.snapshots.find(call.project, session.latest_snapshot_id)

@@ -42,6 +42,8 @@ class Snapshot(Shape[records.Snapshot]):
         lambda s: "automatic" if s.method == "fork" else s.method
     )
     pinfold_label: str | None = read(lambda s: s.label)
+    pinfold_memory_bytes: int | None = read(lambda s: s.memory_bytes)
+    """The part of its size that saved processes take, if it has any."""
     parent_id: str | None
     created_at: int
     updated_at: int
@@ -71,6 +73,8 @@ class SnapshotBody(fields.Body):
     stop: bool = True
     label: fields.TagValue | None = None
     """A label of up to 256 characters, which comes back as the snapshot's `pinfoldLabel`."""
+    with_memory: bool = False
+    """Save a pausable sandbox's processes too. With `stop`, it is then paused."""
 
 
 @routes.add(
@@ -80,7 +84,12 @@ async def take_snapshot(call: Call, session_id: str, body: SnapshotBody | None =
     """Make a session's files the sandbox's current snapshot. It stops unless `stop` is false."""
     body = body or SnapshotBody()
     snapshot, session = await call.plane.sandboxes.snapshot(
-        call.project, session_id, expiration_ms=body.expiration, stop=body.stop, label=body.label
+        call.project,
+        session_id,
+        expiration_ms=body.expiration,
+        stop=body.stop,
+        label=body.label,
+        with_memory=body.with_memory,
     )
     return Taken(snapshot=Snapshot.of(snapshot), session=Session.of(session))
 

@@ -126,14 +126,19 @@ async def list_terminals(call: Call, session_id: str) -> Response:
 
 
 @routes.add("GET", TERMINAL, acts(Scope.USER, action=None), OneTerminal)
-async def get_terminal(call: Call, session_id: str, terminal_id: str) -> Response:
-    """Get a terminal by the id of its command."""
+async def get_terminal(
+    call: Call, session_id: str, terminal_id: str, resume: bool = False
+) -> Response:
+    """Get a terminal by the id of its command. `resume=true` resumes it if it is paused."""
+    if resume:
+        await call.awake_command(session_id, terminal_id)
     return OneTerminal(terminal=_present(call, _find(call, session_id, terminal_id)))
 
 
 @routes.add("DELETE", TERMINAL, acts(Scope.USER, "terminal.close"), OneTerminal)
 async def close_terminal(call: Call, session_id: str, terminal_id: str) -> Response:
     """Hang up a terminal, and answer once it has ended."""
+    await call.awake_command(session_id, terminal_id)
     terminal = _find(call, session_id, terminal_id)
     await call.plane.terminals.hang_up(terminal)
     return OneTerminal(terminal=_present(call, terminal))
@@ -142,6 +147,7 @@ async def close_terminal(call: Call, session_id: str, terminal_id: str) -> Respo
 @routes.add("GET", TERMINAL + "/screen", acts(Scope.USER, "terminal.read"), Screen)
 async def read_screen(call: Call, session_id: str, terminal_id: str) -> Response:
     """Get the text on a terminal's screen."""
+    await call.awake_command(session_id, terminal_id)
     return Screen(text=await _find(call, session_id, terminal_id, follow=True).screen.text())
 
 
@@ -150,6 +156,7 @@ async def resize_screen(
     call: Call, session_id: str, terminal_id: str, body: TerminalSizeBody
 ) -> Response:
     """Set a terminal's size."""
+    await call.awake_command(session_id, terminal_id)
     terminal = _find(call, session_id, terminal_id, follow=True)
     terminal.resize(TerminalSize(body.cols, body.rows))
     return OneTerminal(terminal=_present(call, terminal))

@@ -132,7 +132,7 @@ async def _serve_new(client: WebSocket, call: CallContext, session_id: str, star
 async def _serve_existing(
     client: WebSocket, call: CallContext, session_id: str, attach: _Attach
 ) -> None:
-    terminal = call.plane.terminals.of(call.command(session_id, attach.id), follow=True)
+    terminal = call.plane.terminals.of(await call.awake_command(session_id, attach.id), follow=True)
     with contextlib.ExitStack() as stack:
         stack.callback(admit_follower(call, terminal.command.record.sandbox_id, attach.id))
         viewer = stack.enter_context(terminal.attached(attach.size, redraw=attach.cursor is None))

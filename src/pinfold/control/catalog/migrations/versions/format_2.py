@@ -3,10 +3,12 @@
 Variables and arguments are encrypted. Snapshots that nobody gave an expiry lose the one that they
 had by default, and learn their source's network policy. Lists are ordered by a sequence in place of
 the clock. Mounts and snapshots' families get an index. Projects can have a default image.
+Snapshots can have memory, and a command's id is unique only within its sandbox.
 """
 
 import json
 import sqlite3
+import warnings
 
 import sqlalchemy as sa
 from alembic import context, op
@@ -47,6 +49,8 @@ def upgrade() -> None:
     _add_columns()
     _add_default_images()
     _add_build_cache()
+    _add_memories()
+    _key_commands_by_sandbox()
     _index_mounts()
     _index_families()
     _encrypt(context.config.attributes["vault"])
@@ -64,6 +68,7 @@ def upgrade() -> None:
 def _add_columns() -> None:
     for table, flag in (
         ("sessions", "timeout_is_default"),
+        ("sessions", "pausable"),
         ("commands", "keeps_alive"),
         ("snapshots", "disposable"),
     ):
@@ -97,6 +102,33 @@ def _add_build_cache() -> None:
     op.create_index("build_cache_by_key", "build_cache", ["project", "key"], unique=True)
     op.create_index("build_cache_by_parent", "build_cache", ["parent_id"])
     op.create_index("build_cache_by_volume", "build_cache", ["volume"])
+
+
+def _add_memories() -> None:
+    op.add_column("sessions", sa.Column("restore", sa.Text))
+    op.add_column("snapshots", sa.Column("memory_bytes", sa.BigInteger))
+    texts = ("config", "authority", "mounts", "volume", "sealed_key")
+    op.create_table(
+        "memories",
+        sa.Column("id", sa.Text, primary_key=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in texts),
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "memory_volumes",
+        sa.Column("id", sa.Text, primary_key=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("memory_id", "volume")),
+    )
+    op.create_index("memory_volumes_by_memory", "memory_volumes", ["memory_id"])
+    op.create_index("memory_volumes_by_volume", "memory_volumes", ["volume"])
+
+
+def _key_commands_by_sandbox() -> None:
+    with warnings.catch_warnings():
+        # SQLAlchemy warns that the new key replaces the one that it read from the table.
+        warnings.simplefilter("ignore", sa.exc.SAWarning)
+        with op.batch_alter_table("commands", recreate="always") as commands:
+            commands.create_primary_key("commands_key", ["id", "sandbox_id"])
 
 
 def _index_mounts() -> None:
