@@ -55,13 +55,17 @@ static void write_hosts(const char *hostname) {
     buffer_free(&new);
 }
 
+void bind_rename(const char *hostname) {
+    write_hostname(hostname);
+    write_hosts(hostname);
+}
+
 bool bind_session(struct cursor payload) {
     const char *hostname = take_string(&payload);
     struct utsname names;
     if (bound || !hostname || uname(&names)) return false;
     /* A container's guest may not set the name, so the host already has. */
     if (strcmp(names.nodename, hostname) && sethostname(hostname, strlen(hostname))) return false;
-    write_hostname(hostname);
-    write_hosts(hostname);
+    bind_rename(hostname);
     return bound = true;
 }

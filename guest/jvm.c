@@ -125,6 +125,11 @@ void jvms_trust(const char *cas) {
     signals = signalfd(-1, &io, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
+void jvms_drop_watches(void) {
+    while (watch_count) close(watches[--watch_count]);
+    changed = true;
+}
+
 /* A look is timed by the processor, or a busy machine would stretch the pause. */
 static uint64_t processor_ms(void) {
     struct timespec time;

@@ -11,6 +11,8 @@
 void jvms_trust(const char *cas);
 /* Call it in each turn of the loop. Returns when it wants the next turn, as `now_ms` counts. */
 uint64_t jvms_advance(void);
+/* Closes the watches, which no dump can hold. The next turn makes new ones. */
+void jvms_drop_watches(void);
 
 /* For an applet, which has no loop. Visits each place where a JVM that is new may have a store, and
  * returns the milliseconds to pause. SIGIO, which must be blocked, says when to call it again. */

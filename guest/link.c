@@ -35,7 +35,7 @@ void link_send(enum kind kind, uint64_t channel, uint64_t offset, const void *pa
     buffer_append(&outgoing, payload, length);
 }
 
-static void disconnect(void) {
+void link_disconnect(void) {
     close_fd(&host);
     buffer_free(&incoming);
     buffer_free(&outgoing);
@@ -55,7 +55,7 @@ static void accept_host(void *unused) {
         close(fd);
         return;
     }
-    disconnect();
+    link_disconnect();
     host = fd;
     setsockopt(host, SOL_SOCKET, SO_SNDBUF, &(int){OUTPUT_WINDOW}, sizeof(int));
     struct buffer ids = {0};
@@ -117,7 +117,7 @@ static void receive(void *unused) {
     if (length > 0) incoming.length += (size_t)length;
     /* No server adopts a session that was never bound. */
     if (length <= 0 && !session_is_bound()) _exit(0);
-    if (length <= 0 || !serve_requests()) disconnect();
+    if (length <= 0 || !serve_requests()) link_disconnect();
     splice_input();
 }
 

@@ -5,6 +5,8 @@
 #include "wire.h"
 
 void link_init(int listener);
+/* Ends the connection, and the channels that do not outlive one. */
+void link_disconnect(void);
 /* Sends a frame that is not an event. It is lost if no host is connected. */
 void link_send(enum kind kind, uint64_t channel, uint64_t offset, const void *payload,
                size_t length);

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "applets/applet.h"
+#include "park.h"
 #include "serve.h"
 #include "size/size.h"
 #include "spawn.h"
@@ -21,6 +22,7 @@ int main(int argc, char **argv) {
     const char *verb = argc > 1 ? argv[1] : "";
     if (argc == 3 && !strcmp(verb, "serve")) {
         size_init(LISTENER_FD + 1 + atoi(argv[2]));
+        park_init(1 + atoi(argv[2]) + 2);
         serve(atoi(argv[2]));
     }
     if (getpid() == 1 && !strcmp(verb, "machine")) run_machine();

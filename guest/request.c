@@ -3,6 +3,7 @@
 #include "bind.h"
 #include "command.h"
 #include "dial.h"
+#include "park.h"
 #include "prepare.h"
 #include "size/size.h"
 #include "stop.h"
@@ -52,6 +53,8 @@ bool serve_request(const struct header *header, struct cursor payload) {
         return bind_session(payload);
     case PREPARE:
         return prepare_files(payload);
+    case PARK:
+        return park_soon();
     case SPAWN:
         if (!(channel = channel_open(header->channel))) return false;
         size_refresh();

@@ -14,6 +14,7 @@
 #include "jvm.h"
 #include "link.h"
 #include "loop.h"
+#include "park.h"
 #include "sink.h"
 #include "size/size.h"
 #include "spawn.h"
@@ -66,6 +67,7 @@ void serve(int cgroup_fds) {
             tick();
             next_tick = now_ms() + TICK_MS;
         }
+        park_if_asked();
         uint64_t wake = channels || cgroups_exist() ? next_tick : UINT64_MAX;
         for (struct channel *channel = channels; channel; channel = channel->next) {
             if (channel->port)

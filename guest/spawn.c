@@ -108,6 +108,8 @@ static void fork_from_keeper(void) {
         ioctl(0, TIOCSCTTY, 0) ? -1 : syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0L, 0L, 0L, 0L);
     if (pid > 0) {
         syscall(SYS_close_range, 0, ~0u, 0);
+        /* criu crashes as it restores the terminal of a process that has no descriptor. */
+        open("/", O_RDONLY | O_DIRECTORY);
         execle("/proc/self/exe", "pinfold-guest", "terminal", NULL, (char *[]){NULL});
         keep_terminal();
     }

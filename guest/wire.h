@@ -39,6 +39,7 @@ enum kind {
     RELEASE = 10,   /* forget the channel, ending its process if that still runs */
     TERMINATE = 11, /* ask every process to exit; offset is the grace in milliseconds */
     PREPARE = 12,   /* the strings of prepare.h */
+    PARK = 13,      /* see park.h. The answer is the end of the link */
 
     /* From the guest. */
     HELLO = 64,       /* offset is WIRE_VERSION; the ids of the channels that survived */

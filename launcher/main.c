@@ -5,6 +5,9 @@
  * The arguments are the steps that src/pinfold/host/engines/container/spec.py lists. The first one
  * that fails is printed, and ends the launch. `tolerate ERRNO` excuses that error in the next step.
  *
+ * Other lists of steps run criu, and confine a container that it is restoring: see the package
+ * `pausing` beside that file.
+ *
  * Only the server's own input reaches this program. The container's root is an empty directory
  * until the server swaps it, so no image and no sandbox's file can mislead a step.
  */
@@ -21,6 +24,10 @@
 #define PATIENCE_S 60
 
 int report = STDOUT_FILENO;
+
+static bool finish(char **none) {
+    _exit(0);
+}
 
 static const struct step {
     const char *verb;
@@ -52,6 +59,15 @@ static const struct step {
     {"keep_capabilities", 1, keep_capabilities},
     {"load_filter", 1, load_filter},
     {"run_guest", 2, run_guest},
+    {"finish", 0, finish},
+    {"keep_for_guest", 1, keep_for_guest},
+    {"load_referrals", 1, load_referrals},
+    {"unshare_mounts", 0, unshare_mounts},
+    {"enter", 1, enter},
+    {"refer_calls_of", 1, refer_calls_of},
+    {"hold", 2, hold},
+    {"supervise", 1, supervise},
+    {"run_the_rest", 1, run_the_rest},
 };
 
 static _Noreturn void fail(char **words, int count) {

@@ -96,6 +96,20 @@ bool start_first_process(char **cgroup) {
            !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);
 }
 
+bool unshare_mounts(char **none) {
+    return !unshare(CLONE_NEWNS) && !mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);
+}
+
+bool enter(char **pid) {
+    int process = (int)syscall(SYS_pidfd_open, atoi(*pid), 0), status;
+    int namespaces = CLONE_NEWUSER | CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWPID;
+    if (process < 0 || setns(process, namespaces) || close(process)) return false;
+    pid_t child = fork();
+    if (!child) return !setresgid(0, 0, 0) && !setresuid(0, 0, 0);
+    if (child < 0 || waitpid(child, &status, 0) < 0) return false;
+    _exit(status != 0);
+}
+
 bool raise_loopback(char **none) {
     struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
     int fd = socket(AF_INET, SOCK_DGRAM, 0);

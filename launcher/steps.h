@@ -1,6 +1,7 @@
 /* The steps that a container's spec is made of. Each takes its arguments as text, and returns false
  * with the cause in errno. They are listed in the order in which a spec first needs them. */
 #pragma once
+#include <linux/filter.h>
 #include <stdbool.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
@@ -47,6 +48,29 @@ bool set_limit(char **resource_soft_hard);
 bool keep_capabilities(char **bits);
 bool load_filter(char **path);
 bool run_guest(char **path_cgroups);
+
+/* Only a pausable container takes the steps below. */
+
+/* confine.c */
+bool keep_for_guest(char **capability);
+bool load_referrals(char **path);
+/* The filter that refers calls to the guest, and allows all others. */
+extern struct sock_fprog referrals;
+
+/* namespaces.c */
+bool unshare_mounts(char **none);
+/* Returns only in a child that has the user, network, UTS and pid namespaces of a process. */
+bool enter(char **pid);
+
+/* referrals.c */
+bool refer_calls_of(char **pid);
+
+/* supervise.c */
+bool hold(char **pid_descriptor);
+/* Returns only in a child, which takes the remaining steps. */
+bool supervise(char **grace_s);
+/* Its arguments are all that follow. */
+bool run_the_rest(char **argv);
 
 /* main.c: where a failure is reported. */
 extern int report;

@@ -16,7 +16,12 @@
 
 static cpu_set_t ours;
 static unsigned count;
-static uint64_t user_ms, system_ms, idle_ms;
+static uint64_t user_ms, system_ms, idle_ms, earlier_user_ms, earlier_system_ms;
+
+void processors_carry_over(void) {
+    earlier_user_ms = user_ms;
+    earlier_system_ms = system_ms;
+}
 
 uint64_t processors_busy_ms(void) {
     return user_ms + system_ms;
@@ -99,8 +104,8 @@ static void read_times(uint64_t now) {
     uint64_t user = v2 ? figure(text, "user_usec ") / 1000 : figure(text, "user ") * MS_PER_TICK;
     uint64_t system =
         v2 ? figure(text, "system_usec ") / 1000 : figure(text, "system ") * MS_PER_TICK;
-    user_ms = MAX(user_ms, user);
-    system_ms = MAX(system_ms, system);
+    user_ms = MAX(user_ms, earlier_user_ms + user);
+    system_ms = MAX(system_ms, earlier_system_ms + system);
     if (last_ms) offered_ms += (now - last_ms) * count;
     last_ms = now;
     if (offered_ms > idle_ms + processors_busy_ms()) idle_ms = offered_ms - processors_busy_ms();

@@ -8,3 +8,5 @@
 void processors_refresh(uint64_t now);
 /* Returns the processor time that the sandbox had used at the last refresh. */
 uint64_t processors_busy_ms(void);
+/* Adds the time so far to what a new cgroup will count. */
+void processors_carry_over(void);

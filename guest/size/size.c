@@ -2,9 +2,11 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/syscall.h>
 
 #include "../cgroup.h"
 #include "../loop.h"
+#include "../mark.h"
 #include "load.h"
 #include "memory.h"
 #include "processors.h"
@@ -26,14 +28,14 @@
 #define LONGEST_REST_MS 1000
 
 static bool enabled;
-static int sysinfo_calls = -1;
+static int referrals = -1;
 static uint64_t refreshed_ms, quiet_since_ms, rests_until_ms;
 
 void size_init(int first_fd) {
     enabled = !fcntl(first_fd, F_SETFD, FD_CLOEXEC);
     if (!enabled) return;
     reports_init(first_fd);
-    if (!fcntl(first_fd + 1, F_SETFD, FD_CLOEXEC)) sysinfo_calls = first_fd + 1;
+    if (!fcntl(first_fd + 1, F_SETFD, FD_CLOEXEC)) referrals = first_fd + 1;
 }
 
 static void refresh(void) {
@@ -57,13 +59,17 @@ void size_refresh(void) {
     size_expect_change();
 }
 
-static void on_sysinfo_call(void *unused) {
+static void on_referral(void *unused) {
     uint64_t began_ms = now_ms();
     /* Until the call is taken a signal can interrupt it, and C libraries do not check for that. */
-    struct sysinfo_call call;
-    if (!sysinfo_take(sysinfo_calls, &call)) return;
+    struct referral call;
+    if (!referral_take(referrals, &call)) return;
+    if (call.number != SYS_sysinfo) {
+        mark_and_allow(referrals, call);
+        return;
+    }
     if (now_ms() >= refreshed_ms + SHORTEST_PAUSE_MS) refresh();
-    sysinfo_answer(sysinfo_calls, call);
+    sysinfo_answer(referrals, call);
     uint64_t now = now_ms(), took_ms = now - began_ms;
     if (took_ms >= SLOW_ANSWER_MS) rests_until_ms = now + MIN(took_ms, LONGEST_REST_MS);
 }
@@ -83,6 +89,6 @@ static uint64_t refresh_if_due(void) {
 uint64_t size_advance(void) {
     uint64_t next_refresh = refresh_if_due();
     if (now_ms() < rests_until_ms) return MIN(next_refresh, rests_until_ms);
-    loop_watch(sysinfo_calls, POLLIN, on_sysinfo_call, NULL);
+    loop_watch(referrals, POLLIN, on_referral, NULL);
     return next_refresh;
 }

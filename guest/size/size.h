@@ -6,8 +6,9 @@
 #pragma once
 #include <stdint.h>
 
-/* `first_fd` is the directory of those files, and the descriptor of sysinfo.h follows it. Call this
- * before anything is opened. Where the launcher passed neither, the other functions do nothing. */
+/* `first_fd` is the directory of those files, and the descriptor of referral.h follows it. Call
+ * this before anything is opened. Where the launcher passed neither, the other functions do
+ * nothing. */
 void size_init(int first_fd);
 /* Brings the files up to date, and keeps them closely so for a while. */
 void size_refresh(void);

@@ -1,9 +1,6 @@
 #include "sysinfo.h"
 
-#include <linux/seccomp.h>
 #include <linux/sysinfo.h>
-#include <sys/ioctl.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -11,11 +8,6 @@
 #include "../util.h"
 #include "load.h"
 #include "memory.h"
-
-/* C libraries disagree on the type of ioctl's request, and these do not fit musl's. */
-static bool ask(int calls, unsigned long request, void *subject) {
-    return !syscall(SYS_ioctl, calls, request, subject);
-}
 
 static void describe(struct sysinfo *info) {
     struct timespec since_boot;
@@ -30,24 +22,18 @@ static void describe(struct sysinfo *info) {
     info->mem_unit = 1;
 }
 
-bool sysinfo_take(int calls, struct sysinfo_call *call) {
-    struct seccomp_notif taken = {0};
-    if (!ask(calls, SECCOMP_IOCTL_NOTIF_RECV, &taken)) return false;
-    *call = (struct sysinfo_call){taken.id, (pid_t)taken.pid, (off_t)taken.data.args[0]};
-    return true;
-}
-
-void sysinfo_answer(int calls, struct sysinfo_call call) {
+void sysinfo_answer(int calls, struct referral call) {
     /* Being static, it has zeroes between its fields, and nothing of the guest's stack. */
     static struct sysinfo info;
     describe(&info);
     int caller = process_open_memory(call.thread);
     /* While the call still waits, its pid has not passed to another process. */
-    bool written = caller >= 0 && ask(calls, SECCOMP_IOCTL_NOTIF_ID_VALID, &call.id) &&
-                   pwrite(caller, &info, sizeof info, call.address) == sizeof info;
+    bool written = caller >= 0 && referral_waits(calls, call) &&
+                   pwrite(caller, &info, sizeof info, (off_t)call.argument) == sizeof info;
     close_fd(&caller);
     /* The kernel answers a process that hides its memory, and refuses a bad address. */
-    struct seccomp_notif_resp reply = {.id = call.id,
-                                       .flags = written ? 0 : SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-    ask(calls, SECCOMP_IOCTL_NOTIF_SEND, &reply);
+    if (written)
+        referral_answer(calls, call, 0);
+    else
+        referral_allow(calls, call);
 }

@@ -37,6 +37,7 @@ _FREEZE_TIMEOUT_S = 30
 _FREEZE_PATIENCE_S = 0.1
 _THAW_S = 0.05
 _DEATH_TIMEOUT_S = 120
+_V1_STATES = ("THAWED", "FROZEN")
 _USUAL_CHILDREN = (("pids", "work/user-0"), ("pids", "work"), ("memory", "work"), ("cpu", "work"))
 
 Directories = Mapping[str, Path]
@@ -125,17 +126,17 @@ class SessionCgroup:
         self.controllers = tuple(roots)
         self.is_v2 = self.controllers == (V2,)
         self._roots = roots
-        self._name = name
+        self.name = name
         self._uncharged = uncharged or Uncharged()
         self._disused = disused
 
     def bare(self) -> "SessionCgroup":
         """Return a copy to send to the worker, without the figures of every other session."""
-        return SessionCgroup(self._roots, self._name)
+        return SessionCgroup(self._roots, self.name)
 
     def path(self, controller: str, below: str = "") -> str:
         """Return a path in the cgroup as text, which costs a tenth of what a `Path` does."""
-        directory = f"{_directory(self._roots, controller)}/{self._name}"
+        directory = f"{_directory(self._roots, controller)}/{self.name}"
         return f"{directory}/{below}" if below else directory
 
     def limit(self, resources: Resources) -> None:
@@ -158,7 +159,7 @@ class SessionCgroup:
             else:
                 parts = list(_post_order(self._at("memory")))
             charged = gauges.held_memory_now(self._at("memory"), parts, machine, v2=self.is_v2)
-            return charged + self._uncharged.of(self._name)
+            return charged + self._uncharged.of(self.name)
         return 0
 
     def memory_limit(self) -> int:
@@ -215,13 +216,41 @@ class SessionCgroup:
             self.thaw()
 
     def thaw(self) -> None:
-        file, value = ("cgroup.freeze", "0") if self.is_v2 else ("freezer.state", "THAWED")
-        with gauges.unless_gone():
-            write_small(self.path("freezer", file), value)
+        self._set_freezer("", frozen=False)
+
+    def freeze_commands(self, guest: int) -> None:
+        """Keep all but the guest from running, until `thaw_commands`. All must be stopped now."""
+        if not self.is_v2:
+            self._at("freezer", "work").mkdir(exist_ok=True)
+            for pid in set(gauges.members(self._at("freezer"))) - {guest}:
+                with contextlib.suppress(ProcessLookupError):
+                    write_small(self.path("freezer", "work/cgroup.procs"), str(pid))
+        self._set_freezer("work/", frozen=True)
+
+    def thaw_commands(self) -> None:
+        self._set_freezer("work/", frozen=False)
+
+    def _set_freezer(self, place: str, *, frozen: bool) -> None:
+        file, values = ("cgroup.freeze", "01") if self.is_v2 else ("freezer.state", _V1_STATES)
+        with contextlib.nullcontext() if frozen else gauges.unless_gone():
+            write_small(self.path("freezer", place + file), values[frozen])
+
+    def kill_all(self) -> None:
+        """Send SIGKILL to every process, so that none that is frozen will run again."""
+        held = []
+        for pid in self.pids():
+            with contextlib.suppress(ProcessLookupError):
+                held.append(Process(pid))
+        # Membership is checked again with the pidfds open, in case a pid was reused.
+        members = self.pids()
+        for process in held:
+            if process.pid in members:
+                process.kill()
 
     async def destroy(self, dying: Process | None) -> None:
         """Wait for `dying`, the killed guest, then kill every process and remove the cgroup."""
         self.thaw()  # In v1 a frozen process cannot even die.
+        self.thaw_commands()
         try:
             async with asyncio.timeout(_DEATH_TIMEOUT_S):
                 if dying:

@@ -58,6 +58,7 @@ class Kind(IntEnum):
     RELEASE = 10
     TERMINATE = 11
     PREPARE = 12
+    PARK = 13
 
     HELLO = 64
     INPUT_STATE = 66

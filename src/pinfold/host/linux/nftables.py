@@ -7,7 +7,7 @@ from pinfold.host.linux.netlink import NLM_F_APPEND, NLM_F_CREATE, Request, attr
 
 _SUBSYSTEM = 10
 _BATCH_BEGIN, _BATCH_END = 16, 17
-_NEWTABLE, _NEWCHAIN, _NEWRULE = 0, 3, 6
+_NEWTABLE, _DELTABLE, _NEWCHAIN, _NEWRULE = 0, 2, 3, 6
 _NFPROTO_IPV4 = 2
 _HOOK_PREROUTING = 0
 _PRIORITY_MANGLE = -150
@@ -32,13 +32,19 @@ def prerouting_table(name: str, rules: Sequence[bytes]) -> list[Request]:
             for r in rules
         ),
     ]
+    return _transaction(changes, NLM_F_CREATE | NLM_F_APPEND)
+
+
+def flush_ruleset() -> list[Request]:
+    """Return one transaction that deletes every table of the namespace."""
+    return _transaction([("delete the nftables tables", _DELTABLE, _HEADER.pack(0, 0))], 0)
+
+
+def _transaction(changes: Sequence[tuple[str, int, bytes]], flags: int) -> list[Request]:
     batch = _HEADER.pack(0, _SUBSYSTEM)
     return [
         Request("use nftables", _BATCH_BEGIN, 0, batch),
-        *(
-            Request(step, _SUBSYSTEM << 8 | kind, NLM_F_CREATE | NLM_F_APPEND, body)
-            for step, kind, body in changes
-        ),
+        *(Request(step, _SUBSYSTEM << 8 | kind, flags, body) for step, kind, body in changes),
         Request("commit to nftables", _BATCH_END, 0, batch),
     ]
 

@@ -6,12 +6,15 @@ choose the numbers of the descriptors that they pass.
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import os
 import select
 import shutil
 import signal
 from collections.abc import Mapping, Sequence
+
+from pinfold.host.linux.syscalls import pidfd_getfd
 
 STANDARD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -75,6 +78,12 @@ class Process:
         if not self._exited.done():
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
+
+    def copy_descriptor(self, number: int) -> int:
+        """Return a copy of one of the process's descriptors."""
+        if self._exited.done():
+            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+        return pidfd_getfd(self._pidfd, number)
 
     async def end(self) -> None:
         self.kill()

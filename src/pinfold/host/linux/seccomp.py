@@ -76,22 +76,24 @@ def allow_only(calls: Iterable[Call]) -> None:
         act("seccomp_load")
 
 
-def compile_filter(calls: Iterable[Call]) -> bytes:
+def compile_filter(calls: Iterable[Call], *, allows_others: bool = False) -> bytes:
     """Return the BPF program that allows only `calls`, for another process to load."""
-    with _filter(calls) as act, closing_fd(os.memfd_create("filter")) as fd:
+    with _filter(calls, allows_others) as act, closing_fd(os.memfd_create("filter")) as fd:
         act("seccomp_export_bpf", fd)
         return os.pread(fd, os.fstat(fd).st_size, 0)
 
 
 @contextlib.contextmanager
-def _filter(calls: Iterable[Call]) -> Iterator[Callable[..., None]]:
+def _filter(calls: Iterable[Call], allows_others: bool = False) -> Iterator[Callable[..., None]]:
     """Build a filter, and yield a function that calls libseccomp on it.
 
     Calls that are not listed fail with ENOSYS, and a foreign ABI kills the process. A name that
     this architecture has no call for is left out.
     """
     lib = library()
-    context = ctypes.c_void_p(lib.seccomp_init(_ACT_ERRNO | errno.ENOSYS))
+    context = ctypes.c_void_p(
+        lib.seccomp_init(_ACT_ALLOW if allows_others else _ACT_ERRNO | errno.ENOSYS)
+    )
 
     def act(function: str, *arguments: object) -> None:
         if (result := getattr(lib, function)(context, *arguments)) < 0:

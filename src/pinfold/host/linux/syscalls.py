@@ -70,6 +70,7 @@ _SYS_FSOPEN = 430
 _SYS_FSCONFIG = 431
 _SYS_FSMOUNT = 432
 _SYS_FSPICK = 433
+_SYS_PIDFD_GETFD = 438
 _SYS_MOUNT_SETATTR = 442
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -132,6 +133,15 @@ def prctl(option: int, argument: int) -> None:
     _call("prctl", option, argument, 0, 0, 0)
 
 
+def pidfd_getfd(pidfd: int, number: int) -> int:
+    return _call("pidfd_getfd", pidfd, number, 0, number=_SYS_PIDFD_GETFD)
+
+
+def kcmp(first: int, second: int, kind: int, *, number: int) -> int:
+    """Return 0 if two threads share a resource. `number` is the call's, on this architecture."""
+    return _call("kcmp", first, second, kind, 0, 0, number=number)
+
+
 def syncfs(fd: int) -> None:
     _call("syncfs", fd)
 
@@ -184,10 +194,10 @@ def _configure(context: int, options: Mapping[str, str], command: int, subject: 
     _call("fsconfig", context, command, None, None, 0, subject=subject, number=_SYS_FSCONFIG)
 
 
-def mount_setattr(tree: int, attributes: int) -> None:
+def mount_setattr(tree: int, attributes: int, *, cleared: int = 0) -> None:
     """Set MOUNT_ATTR_ flags on a detached mount, and cut it off from its source's propagation."""
     # The ways of keeping access times are values of one field, which must be cleared to be set.
-    cleared = _MOUNT_ATTR_ATIME if attributes & MOUNT_ATTR_NOATIME else 0
+    cleared |= _MOUNT_ATTR_ATIME if attributes & MOUNT_ATTR_NOATIME else 0
     mount_attr = (ctypes.c_uint64 * 4)(attributes, cleared, MS_PRIVATE, 0)
     arguments = tree, b"", _AT_EMPTY_PATH, mount_attr, ctypes.sizeof(mount_attr)
     _call("mount_setattr", *arguments, number=_SYS_MOUNT_SETATTR)

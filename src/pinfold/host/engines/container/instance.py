@@ -52,7 +52,10 @@ class Container:
         self._has_overlay = False
         self._held_root: int | None = None
         """A descriptor that keeps the overlay mounted from `kill` until `destroy`."""
-        self._freeze_lock = asyncio.Lock()
+        self.freeze_lock = asyncio.Lock()
+        self.pausable = False
+        """Whether this server launched the container so that it can be dumped."""
+        self.killed = False
 
     def launched(self, pid: int, resources: Resources) -> None:
         self._init, self._launched_with = Process(pid), resources
@@ -61,7 +64,14 @@ class Container:
         self._init = Process(pid)
         self._affinities.adopt(self.cgroup, pid)
 
+    def restored(self, pid: int) -> None:
+        self._init, self._has_overlay = Process(pid), True
+
     async def connect(self) -> None:
+        self.guest = await Guest.connect(self.dial())
+
+    def dial(self) -> socket.socket:
+        """Open a new connection to the guest, which then drops any other."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.setblocking(False)
@@ -71,18 +81,28 @@ class Container:
         except OSError as error:
             connection.close()
             raise UnavailableError(f"The sandbox's first process is gone: {error}.") from None
-        self.guest = await Guest.connect(connection)
+        return connection
+
+    @property
+    def init(self) -> Process:
+        assert self._init
+        return self._init
 
     @property
     def pid(self) -> int:
-        assert self._init
-        return self._init.pid
+        return self.init.pid
 
     async def take_root(self, plan: Plan) -> None:
-        with self._namespace("mnt") as namespace:
+        assert self.pausable or not plan.pausable
+        with self.namespace("mnt") as namespace:
             layers, gets_etc = (str(plan.image), str(plan.layer)), not plan.build_hostname
             await self._worker.call(
-                mounts.mount_overlay_root, shared(namespace), *layers, self._ids, gets_etc
+                mounts.mount_overlay_root,
+                shared(namespace),
+                *layers,
+                self._ids,
+                gets_etc,
+                plan.pausable,
             )
         self._has_overlay = True
         if plan.build_hostname:
@@ -90,7 +110,7 @@ class Container:
 
     async def take_read_only_root(self, root: Path) -> None:
         """Give the container a trusted `root` that already has all of its mount points."""
-        with self._namespace("mnt") as namespace:
+        with self.namespace("mnt") as namespace:
             await self._worker.call(mounts.mount_read_only_root, shared(namespace), root)
 
     def bind(self, hostname: str, resources: Resources) -> None:
@@ -98,29 +118,32 @@ class Container:
         self.guest.bind(hostname)
 
     def _name_and_limit(self, hostname: str, resources: Resources) -> None:
-        with self._namespace("uts") as namespace:
+        with self.namespace("uts") as namespace:
             if resources != self._launched_with:
                 self.cgroup.limit(resources)
-                linux.reconfigure(f"/proc/{self.pid}/root/dev/shm", size=str(shm_bytes(resources)))
+                self.fit_shm(resources)
             self._affinities.tie(self.cgroup, self.pid, resources.vcpus)
             with linux.visiting(namespace, "uts"):
                 socket.sethostname(hostname)
 
+    def fit_shm(self, resources: Resources) -> None:
+        linux.reconfigure(f"/proc/{self.pid}/root/dev/shm", size=str(shm_bytes(resources)))
+
     async def attach(self, attachments: Sequence[Attachment]) -> None:
-        with self._namespace("mnt") as namespace:
+        with self.namespace("mnt") as namespace:
             await self._worker.call(mounts.attach, shared(namespace), attachments)
 
     async def mount(self, mount: Bind | Tmpfs) -> None:
-        with self._namespace("mnt") as namespace:
+        with self.namespace("mnt") as namespace:
             await self._worker.call(mounts.mount_inside, shared(namespace), mount, self._ids)
 
     async def unmount(self, paths: Sequence[str]) -> None:
-        with self._namespace("mnt") as namespace:
+        with self.namespace("mnt") as namespace:
             await self._worker.call(mounts.unmount_inside, shared(namespace), paths)
 
     @contextlib.asynccontextmanager
     async def frozen(self, *, flushed: bool = False) -> AsyncIterator[None]:
-        async with self._freeze_lock, self.guest.uploads.paused(), self.cgroup.frozen():
+        async with self.freeze_lock, self.guest.uploads.paused(), self.cgroup.frozen():
             yield
 
     def cpu_ms(self) -> int:
@@ -130,6 +153,7 @@ class Container:
         return self.cgroup.memory_bytes()
 
     def kill(self) -> None:
+        self.killed = True
         if self._has_overlay and self._held_root is None:
             with contextlib.suppress(OSError, UnavailableError):
                 self._held_root = self._open("root", os.O_PATH)
@@ -142,7 +166,7 @@ class Container:
             await self.guest.close_between_drafts()
         self._affinities.release(self.cgroup)
         # Killing thaws the cgroup, so wait for any copy that needs the session to stay frozen.
-        async with self._freeze_lock:
+        async with self.freeze_lock:
             if self._init:
                 # The kernel ends a pid namespace with its first process.
                 self._init.kill()
@@ -154,7 +178,7 @@ class Container:
                     await self._unmounts.close(root)
         self.socket_path.unlink(missing_ok=True)
 
-    def _namespace(self, kind: str) -> contextlib.AbstractContextManager[int]:
+    def namespace(self, kind: str) -> contextlib.AbstractContextManager[int]:
         return closing_fd(self._open(f"ns/{kind}", os.O_RDONLY))
 
     def _open(self, name: str, flags: int) -> int:

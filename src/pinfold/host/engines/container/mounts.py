@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pinfold.host.engines.container.staging import MOUNT_POINTS, NEXT_ROOT
-from pinfold.host.engines.contract import Attachment, Bind, Tmpfs
+from pinfold.host.engines.contract import Attachment, Bind, Plan, Tmpfs
 from pinfold.host.ids import IdRange
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.files import closing_fd
@@ -20,10 +20,23 @@ _OVERLAY_OPTIONS = {"redirect_dir": "on", "index": "off", "metacopy": "off"}
 
 
 def mount_overlay_root(
-    namespace: str, image: str, layer: str, ids: IdRange, gets_etc: bool
+    namespace: str, image: str, layer: str, ids: IdRange, gets_etc: bool, pausable: bool
 ) -> None:
     """Swap in an overlay as the root. The mount is the container's alone, and ends with it."""
-    _swap_root(namespace, _overlay(Path(image), Path(layer), ids, gets_etc))
+    _swap_root(namespace, _overlay(Path(image), Path(layer), ids, gets_etc, pausable))
+
+
+def mount_overlay_for_restore(namespace: str, plan: Plan, ids: IdRange, path: str) -> None:
+    """Mount a container's overlay at `path` in criu's namespace."""
+    with closing_fd(_overlay(plan.image, plan.layer, ids, True, True)) as root, _inside(namespace):
+        _move(root, path)
+
+
+def open_writable_copy(namespace: int, path: str) -> int:
+    """Return a detached, writable copy of one of a container's read-only mounts."""
+    with linux.visiting(namespace, "mnt"), closing_fd(linux.open_tree(path)) as tree:
+        linux.mount_setattr(tree, 0, cleared=linux.MOUNT_ATTR_RDONLY)
+        return os.dup(tree)
 
 
 def mount_read_only_root(namespace: str, source: Path) -> None:
@@ -43,7 +56,7 @@ def _swap_root(namespace: str, root: int) -> None:
         linux.umount2(".", linux.MNT_DETACH)
 
 
-def _overlay(image: Path, layer: Path, ids: IdRange, gets_etc: bool) -> int:
+def _overlay(image: Path, layer: Path, ids: IdRange, gets_etc: bool, pausable: bool) -> int:
     # Real directories here hide any symlink by which an image could steer the mounts, or the
     # files that are written for the session.
     for name in (*MOUNT_POINTS, "etc") if gets_etc else MOUNT_POINTS:
@@ -57,7 +70,9 @@ def _overlay(image: Path, layer: Path, ids: IdRange, gets_etc: bool) -> int:
             for key, path in (("lowerdir", image), ("upperdir", layer), ("workdir", work))
         }
         attributes = linux.MOUNT_ATTR_NODEV | linux.MOUNT_ATTR_NOATIME
-        return linux.fsmount("overlay", layers | _OVERLAY_OPTIONS, attributes)
+        # criu finds a watched file by its device and inode, which only xino makes the overlay's.
+        numbering = {"xino": "on"} if pausable else {}
+        return linux.fsmount("overlay", layers | _OVERLAY_OPTIONS | numbering, attributes)
 
 
 def _ensure_directory(path: Path, ids: IdRange) -> None:

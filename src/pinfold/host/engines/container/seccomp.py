@@ -81,19 +81,36 @@ _REFLINK_IOCTLS = (0x40049409, 0x4020940D)
 _ALL_BITS = (1 << 64) - 1
 _COOKIE_PLACEHOLDER = 0xC00C1E01C00C1E00
 """launcher/confine.c replaces this with each container's own random cookie."""
+_PR_SET_MDWE = 65
+_LOST_IN_A_DUMP = ("mseal", "pkey_alloc", "pkey_free", "pkey_mprotect")
+"""A pausable container lacks these, as many kernels and processors do."""
 
 
-def container_filter() -> bytes:
+def referral_filter() -> bytes:
+    """Compile the first of a pausable container's two filters, which refers calls to the guest.
+
+    It is apart from the other because a restore must replace it. guest/mark.h explains the calls.
+    """
+    calls = [
+        Call("sysinfo", notify=True),
+        Call("prctl", (Argument(0, _PR_SET_MDWE),), notify=True),
+        *(Call(name, notify=True) for name in ["landlock_restrict_self"] if is_known(name)),
+    ]
+    return compile_filter(calls, allows_others=True)
+
+
+def container_filter(*, pausable: bool = False) -> bytes:
     """Compile the filter, for the machine's native ABI alone.
 
     The guest needs clone3, whose flags a filter cannot see. It passes the cookie as a sixth
     argument, which the call ignores. Commands cannot read the filter or the guest's memory.
     """
+    lacking = _LOST_IN_A_DUMP if pausable else ()
     calls = [
-        *(Call(name) for name in _ALLOWED if is_known(name)),
+        *(Call(name) for name in _ALLOWED if is_known(name) and name not in lacking),
         *(Call(name, error=errno.EPERM) for name in _NOT_PERMITTED),
         Call("clone3", (Argument(5, _COOKIE_PLACEHOLDER, _ALL_BITS),)),
-        Call("sysinfo", notify=True),  # The kernel would report the host's memory.
+        Call("sysinfo", notify=not pausable),  # The kernel would report the host's memory.
         *(Call("personality", (Argument(0, each),)) for each in _PERSONALITIES),
         *_ioctl_calls(),
         *_fcntl_calls(),

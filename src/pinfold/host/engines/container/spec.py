@@ -27,8 +27,10 @@ Step = tuple[str, ...]
 """A step is a verb of launcher/main.c with its arguments."""
 
 UNBOUND_HOSTNAME = "(unbound)"
+FIRST_TO_BE_KILLED: Step = ("write", "/proc/self/oom_score_adj", "500")
+"""A host that runs out of memory kills sandboxes first."""
 # The guest lies on the /dev tmpfs, so that it leaves no mount point in the session's saved files.
-_GUEST_PATH = "dev/pinfold-guest"
+GUEST_PATH = "dev/pinfold-guest"
 
 # Package managers, sudo and servers need these. All hold only within the user namespace.
 _CAPABILITIES = {
@@ -45,7 +47,9 @@ _CAPABILITIES = {
     "AUDIT_WRITE": 29,
     "SETFCAP": 31,
 }
-_DEVICES = {
+_CAP_WAKE_ALARM = 35
+"""It grants nothing in a user namespace. guest/park.h says why a pausable guest has it."""
+DEVICES = {
     "null": "1:3",
     "zero": "1:5",
     "full": "1:7",
@@ -61,7 +65,7 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_MASKED = """
+MASKED = """
     proc/acpi proc/asound proc/cmdline proc/interrupts proc/kallsyms proc/kcore proc/keys
     proc/key-users proc/latency_stats proc/sched_debug proc/scsi proc/timer_list sys/firmware
     sys/devices/virtual/block sys/devices/virtual/dmi sys/devices/virtual/powercap sys/fs/btrfs
@@ -74,41 +78,83 @@ _HIDDEN_CONTROLLERS = ("devices", "freezer")
 
 
 def container_spec(
-    *, cgroup: SessionCgroup, socket: Path, ids: IdRange, resources: Resources, kvm: Path | None
+    *,
+    cgroup: SessionCgroup,
+    socket: Path,
+    ids: IdRange,
+    resources: Resources,
+    kvm: Path | None,
+    pausable: bool,
 ) -> Iterator[Step]:
     """List the steps that start the guest on an empty root. `kvm` becomes its /dev/kvm."""
-    devices = [*_DEVICES.values(), *_TERMINAL_DEVICES, *([_number_of(kvm)] if kvm else [])]
-    controllers = (V2,) if cgroup.is_v2 else _GUEST_CONTROLLERS
-    # The next server could not know of a container that appeared after it had looked.
-    yield "die_with", str(os.getpid())
-    # A host that runs out of memory kills sandboxes first.
-    yield "write", "/proc/self/oom_score_adj", "500"
+    yield die_with_this_process()
+    yield FIRST_TO_BE_KILLED
     yield "chdir", str(socket.parent)
     yield "pass_listener", socket.name
-    make_cgroup = _cgroup_v2 if cgroup.is_v2 else _cgroup_v1
-    yield from make_cgroup(cgroup, ids, devices)
-    for controller in controllers:
-        # The guest may add cgroups here. The files that hold the limits stay the host's.
-        yield "chown", cgroup.path(controller, "work"), str(ids.base)
-        yield "pass_tree", cgroup.path(controller, "work")
+    yield from make_cgroup(cgroup, ids, kvm)
+    # On v1, a thread that moves itself skips the kernel-wide lock that any other move waits for.
+    for directory in () if cgroup.is_v2 else hierarchies(cgroup):
+        yield "write", f"{directory}/tasks", "0"
+    yield from (("pass_tree", each) for each in guest_cgroups(cgroup))
     whole = cgroup.path(V2) if cgroup.is_v2 else ""
     yield "make_user_namespace", whole, ids.id_map
-    for parent in (whole, f"{whole}/work") if cgroup.is_v2 else ():
-        yield "write", f"{parent}/cgroup.subtree_control", "+cpu +memory +pids"
-    for each in limit_settings(resources, v2=cgroup.is_v2):
-        step = "write", cgroup.path(each.controller, each.file), each.value
-        yield _tolerating(each.tolerated_error, step)
+    yield from limit_cgroup(cgroup, resources)
 
     yield "start_first_process", whole and f"{whole}/guest"
     yield from _filesystems()
-    yield _mount("tmpfs", "dev/shm", MS_NOSUID | MS_NODEV, _shm_options(resources))
+    yield mount("tmpfs", "dev/shm", MS_NOSUID | MS_NODEV, _shm_options(resources))
     if kvm:
         yield "bind_file", str(kvm), "dev/kvm"
     yield from _view_of_cgroup(cgroup)
     yield from _view_of_size()
     yield _random_pids()
-    yield from _confinement(ids)
-    yield "run_guest", f"/{_GUEST_PATH}", str(len(controllers))
+    yield from _confinement(ids, pausable)
+    yield "run_guest", f"/{GUEST_PATH}", str(len(guest_cgroups(cgroup)))
+
+
+def die_with_this_process() -> Step:
+    """The next server could not know of a container that appeared after it had looked."""
+    return "die_with", str(os.getpid())
+
+
+def make_cgroup(cgroup: SessionCgroup, ids: IdRange, kvm: Path | None = None) -> Iterator[Step]:
+    devices = [*DEVICES.values(), *_TERMINAL_DEVICES, *([_number_of(kvm)] if kvm else [])]
+    yield from (_cgroup_v2 if cgroup.is_v2 else _cgroup_v1)(cgroup, ids, devices)
+    # The guest may add cgroups here. The files that hold the limits stay the host's.
+    yield from (("chown", each, str(ids.base)) for each in guest_cgroups(cgroup))
+
+
+def limit_cgroup(cgroup: SessionCgroup, resources: Resources) -> Iterator[Step]:
+    for parent in ("", "work/") if cgroup.is_v2 else ():
+        yield "write", cgroup.path(V2, f"{parent}cgroup.subtree_control"), "+cpu +memory +pids"
+    for each in limit_settings(resources, v2=cgroup.is_v2):
+        step = "write", cgroup.path(each.controller, each.file), each.value
+        yield tolerating(each.tolerated_error, step)
+
+
+def guest_cgroups(cgroup: SessionCgroup) -> list[str]:
+    """List the directories that the guest is given, in its order."""
+    return [cgroup.path(each, "work") for each in ((V2,) if cgroup.is_v2 else _GUEST_CONTROLLERS)]
+
+
+def network_settings(ids: IdRange) -> Iterator[Step]:
+    """List the steps that set up a network namespace. They see /proc in the working directory."""
+    yield ("raise_loopback",)
+    yield "write", "proc/sys/net/ipv4/ip_unprivileged_port_start", "0"
+    yield "write", "proc/sys/net/ipv4/ping_group_range", f"0 {ids.low_size - 1}"
+
+
+def user_settings() -> Iterator[Step]:
+    """List the steps that limit a user namespace. They see /proc in the working directory."""
+    # Like seccomp, this forbids a new user namespace, which would give root its powers back.
+    yield "write", "proc/sys/user/max_user_namespaces", "0"
+    # These come out of one allowance that the host's root and all sandboxes share.
+    yield "write", "proc/sys/user/max_inotify_instances", "32"
+    yield "write", "proc/sys/user/max_inotify_watches", "65536"
+
+
+def last_pid(number: int) -> Step:
+    return tolerating(errno.ENOENT, ("write", "proc/sys/kernel/ns_last_pid", str(number)))
 
 
 def shm_bytes(resources: Resources) -> int:
@@ -117,9 +163,8 @@ def shm_bytes(resources: Resources) -> int:
 
 
 def _cgroup_v1(cgroup: SessionCgroup, ids: IdRange, devices: list[str]) -> Iterator[Step]:
-    """Make the cgroup in each hierarchy, and have the launcher join it."""
-    hierarchies = _hierarchies(cgroup)
-    yield from (("mkdir", directory) for directory in hierarchies)
+    """Make the cgroup in each hierarchy."""
+    yield from (("mkdir", directory) for directory in hierarchies(cgroup))
     # The kernel refuses this once the cgroup has a child.
     yield "write", cgroup.path("devices", "devices.deny"), "a"
     for device in devices:
@@ -130,8 +175,6 @@ def _cgroup_v1(cgroup: SessionCgroup, ids: IdRange, devices: list[str]) -> Itera
         yield "mkdir", work
     for controller in ("memory", "cpu"):
         yield "chown", cgroup.path(controller, "work/tasks"), str(ids.base)
-    # A thread that moves itself skips the kernel-wide lock that any other move waits for.
-    yield from (("write", f"{directory}/tasks", "0") for directory in hierarchies)
 
 
 def _cgroup_v2(cgroup: SessionCgroup, ids: IdRange, devices: list[str]) -> Iterator[Step]:
@@ -150,17 +193,17 @@ def _filesystems() -> list[Step]:
         ("bind", root, root),
         ("chdir", root),
         # Only members of group 0, which the administrator joins, see other users' processes.
-        _mount("proc", "proc", _INERT, "hidepid=2,gid=0"),
-        _mount("sysfs", "sys", _INERT | MS_RDONLY),
-        _mount("tmpfs", "dev", MS_NOSUID, "mode=755,size=32m,nr_inodes=2048"),
+        mount("proc", "proc", _INERT, "hidepid=2,gid=0"),
+        mount("sysfs", "sys", _INERT | MS_RDONLY),
+        mount("tmpfs", "dev", MS_NOSUID, "mode=755,size=32m,nr_inodes=2048"),
         *(("mkdir", f"dev/{name}") for name in ("pts", "shm", "mqueue")),
         # PTYs come out of one allowance for the whole machine.
-        _mount("devpts", "dev/pts", MS_NOSUID | MS_NOEXEC, terminals),
-        _mount("mqueue", "dev/mqueue", _INERT),
-        *(("bind_file", f"/dev/{name}", f"dev/{name}") for name in _DEVICES),
+        mount("devpts", "dev/pts", MS_NOSUID | MS_NOEXEC, terminals),
+        mount("mqueue", "dev/mqueue", _INERT),
+        *(("bind_file", f"/dev/{name}", f"dev/{name}") for name in DEVICES),
         *(("symlink", target, f"dev/{name}") for name, target in _DEVICE_LINKS.items()),
-        ("bind_file", guest, _GUEST_PATH),
-        ("make_read_only", _GUEST_PATH),
+        ("bind_file", guest, GUEST_PATH),
+        ("make_read_only", GUEST_PATH),
     ]
 
 
@@ -168,14 +211,14 @@ def _view_of_cgroup(cgroup: SessionCgroup) -> Iterator[Step]:
     """Mount the cgroup read-only, since runtimes size their heaps and thread pools by it."""
     top = "sys/fs/cgroup"
     if cgroup.is_v2:
-        yield _mount("cgroup2", top, _INERT | MS_RDONLY)
+        yield mount("cgroup2", top, _INERT | MS_RDONLY)
         return
-    yield _mount("tmpfs", top, _INERT, "mode=755,size=4k")
-    for controllers in _hierarchies(cgroup).values():
+    yield mount("tmpfs", top, _INERT, "mode=755,size=4k")
+    for controllers in hierarchies(cgroup).values():
         if any(each not in _HIDDEN_CONTROLLERS for each in controllers):
             name = ",".join(controllers)
             yield "mkdir", f"{top}/{name}"
-            yield _mount("cgroup", f"{top}/{name}", _INERT | MS_RDONLY, name)
+            yield mount("cgroup", f"{top}/{name}", _INERT | MS_RDONLY, name)
             yield from (("symlink", name, f"{top}/{c}") for c in controllers if c != name)
     yield "make_read_only", top
 
@@ -186,7 +229,7 @@ def _view_of_size() -> list[Step]:
     staged = str(staging.STAGED_PROCESSORS)
     reports = f"{staged}/{size.REPORTS}"
     return [
-        _mount("tmpfs", reports, _INERT, "mode=755,size=4m,nr_inodes=2048"),
+        mount("tmpfs", reports, _INERT, "mode=755,size=4m,nr_inodes=2048"),
         *(("mkfile", f"{reports}/{name}") for name in size.REPORTS_IN_PROC),
         # Only the guest's copy of the mount stays writable.
         ("pass_tree", reports),
@@ -204,33 +247,28 @@ def _random_pids() -> Step:
     A crash or a live fork leaves such files, and PostgreSQL would take a namesake for its own.
     The limit is read each time, since it can be lowered, and the kernel refuses a pid above it.
     """
-    last_pid = 1 + secrets.randbelow(int(read_small("/proc/sys/kernel/pid_max")) // 2)
-    return _tolerating(errno.ENOENT, ("write", "proc/sys/kernel/ns_last_pid", str(last_pid)))
+    return last_pid(1 + secrets.randbelow(int(read_small("/proc/sys/kernel/pid_max")) // 2))
 
 
 @functools.cache
-def _confinement(ids: IdRange) -> list[Step]:
-    sysctls = {
-        "net/ipv4/ip_unprivileged_port_start": "0",
-        "net/ipv4/ping_group_range": f"0 {ids.low_size - 1}",
-        # Like seccomp, this forbids a new user namespace, which would give root its powers back.
-        "user/max_user_namespaces": "0",
-        # These come out of one allowance that the host's root and all sandboxes share.
-        "user/max_inotify_instances": "32",
-        "user/max_inotify_watches": "65536",
-    }
+def _confinement(ids: IdRange, pausable: bool) -> list[Step]:
     read_only = [
-        _tolerating(errno.ENOENT, step)
+        tolerating(errno.ENOENT, step)
         for path in _READ_ONLY.split()
         for step in (("bind", path, path), ("make_read_only", path))
     ]
+    for_pausing: list[Step] = [
+        ("load_referrals", str(staging.REFERRAL_FILTER)),
+        ("load_filter", str(staging.PAUSABLE_FILTER)),
+        ("keep_for_guest", str(_CAP_WAKE_ALARM)),
+    ]
     return [
         ("sethostname", UNBOUND_HOSTNAME),
-        ("raise_loopback",),
-        *(("write", f"proc/sys/{key}", value) for key, value in sysctls.items()),
+        *network_settings(ids),
+        *user_settings(),
         *read_only,
-        *(("mask", path, str(staging.BLANK)) for path in _MASKED.split()),
-        ("load_filter", str(staging.FILTER)),
+        *(("mask", path, str(staging.BLANK)) for path in MASKED.split()),
+        *(for_pausing if pausable else [("load_filter", str(staging.FILTER))]),
         ("pivot_root",),
         _rlimit(resource.RLIMIT_NOFILE, 65536, 524288),
         _rlimit(resource.RLIMIT_SIGPENDING, 8192, 8192),
@@ -240,7 +278,7 @@ def _confinement(ids: IdRange) -> list[Step]:
     ]
 
 
-def _hierarchies(cgroup: SessionCgroup) -> dict[str, list[str]]:
+def hierarchies(cgroup: SessionCgroup) -> dict[str, list[str]]:
     """Map each of a v1 cgroup's directories to its controllers, which may share one."""
     found = defaultdict(list)
     for controller in cgroup.controllers:
@@ -248,11 +286,11 @@ def _hierarchies(cgroup: SessionCgroup) -> dict[str, list[str]]:
     return found
 
 
-def _tolerating(error: int, step: Step) -> Step:
+def tolerating(error: int, step: Step) -> Step:
     return ("tolerate", str(error), *step) if error else step
 
 
-def _mount(kind: str, path: str, flags: int, options: str = "") -> Step:
+def mount(kind: str, path: str, flags: int, options: str = "") -> Step:
     return "mount", kind, path, str(flags), options
 
 

@@ -5,7 +5,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from pinfold.host.engines.container.seccomp import container_filter
+from pinfold.host.engines.container.seccomp import container_filter, referral_filter
 from pinfold.host.engines.container.size import stage_processors
 from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import syscalls as linux
@@ -16,6 +16,7 @@ STAGING = Path("/run/pinfold")
 STAGED_GUEST = STAGING / "guest"
 STAGED_LAUNCHER = STAGING / "launcher"
 FILTER = STAGING / "filter"
+PAUSABLE_FILTER, REFERRAL_FILTER = STAGING / "pausable-filter", STAGING / "referral-filter"
 BLANK = STAGING / "blank"
 """An empty directory, which covers those that a container must not see."""
 STAGED_PROCESSORS = STAGING / "processors"
@@ -46,6 +47,12 @@ def mount_staging() -> None:
         (EMPTY_ROOT / name).mkdir(parents=True)
     for name in (*MOUNT_POINTS, DRIVE_PATH.lstrip("/")):
         (DRIVE_ROOT / name).mkdir(parents=True)
+
+
+def stage_pausable_filters() -> None:
+    if not REFERRAL_FILTER.exists():
+        PAUSABLE_FILTER.write_bytes(container_filter(pausable=True))
+        REFERRAL_FILTER.write_bytes(referral_filter())
 
 
 def stage_kvm(owner: int) -> Path:

@@ -61,10 +61,13 @@ def write_root(directory: str, gpg: str, mirror: str, keys: str) -> None:
         shutil.copyfile(f"/usr/share/base-passwd/{name}.master", f"/etc/{name}")
 
 
-def fetch_with_libraries(names: Sequence[str], gpg: str, *, scratch: Path) -> list[bytes]:
+def fetch_with_libraries(
+    names: Sequence[str], gpg: str, *, scratch: Path, suite: str = SUITE
+) -> list[bytes]:
     """Return the tar of each named package's files, and of each library's that they depend on."""
     (scratch / ARCHIVES).mkdir(parents=True)
-    index = _index(MIRROR, _signed_release(MIRROR, gpg, str(KEYS), scratch=scratch))
+    release = _signed_release(MIRROR, gpg, str(KEYS), scratch=scratch, suite=suite)
+    index = _index(MIRROR, release, suite)
     packages = [
         each
         for each in _with_dependencies(index, names)
@@ -74,9 +77,9 @@ def fetch_with_libraries(names: Sequence[str], gpg: str, *, scratch: Path) -> li
         return list(threads.map(lambda each: _fetch(MIRROR, each, scratch), packages))
 
 
-def _signed_release(mirror: str, gpg: str, keys: str, *, scratch: Path) -> str:
+def _signed_release(mirror: str, gpg: str, keys: str, *, scratch: Path, suite: str = SUITE) -> str:
     """Return the text that the signatures cover, and nothing else that the file may hold."""
-    signed = download(f"{mirror}/dists/{SUITE}/InRelease")
+    signed = download(f"{mirror}/dists/{suite}/InRelease")
     with tempfile.TemporaryDirectory(dir=scratch) as home:
         command = [gpg, "--homedir", home, "--batch", "--no-autostart", "--status-fd", "1"]
         subprocess.run([*command, "--import", keys], capture_output=True, check=False)
@@ -92,16 +95,16 @@ def _signed_release(mirror: str, gpg: str, keys: str, *, scratch: Path) -> str:
             details = done.stderr.decode(errors="replace")
             raise DownloadError(f"{details}The release at {mirror} is not signed by Debian.")
         text = Path(home, "Release").read_text()
-    if f"\nCodename: {SUITE}\n" not in text:
-        raise DownloadError(f"The release at {mirror} is not {SUITE}.")
+    if f"\nCodename: {suite}\n" not in text:
+        raise DownloadError(f"The release at {mirror} is not {suite}.")
     return text
 
 
-def _index(mirror: str, release: str) -> list[Package]:
+def _index(mirror: str, release: str, suite: str = SUITE) -> list[Package]:
     directory = f"main/binary-{ARCHITECTURE}"
     if not (listed := re.search(rf"(?m)^ (\w{{64}}) +\d+ {directory}/Packages\.xz$", release)):
         raise DownloadError(f"Debian has no packages for {ARCHITECTURE}.")
-    url = f"{mirror}/dists/{SUITE}/{directory}/by-hash/SHA256/{listed[1]}"
+    url = f"{mirror}/dists/{suite}/{directory}/by-hash/SHA256/{listed[1]}"
     text = lzma.decompress(download(url, digest=("sha256", listed[1]))).decode()
     field = re.compile(
         r"\n(Package|Version|Architecture|Essential|Provides|Pre-Depends|Depends|Filename|SHA256)"

@@ -1,0 +1,72 @@
+"""Copies the cgroups of a container's users and commands, and tells criu where they are.
+
+criu only puts each process in its place. So all limits are in force before any memory is restored,
+and those of the session are the server's own, whatever the dump holds.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pinfold.host.cgroups.tree import SessionCgroup
+from pinfold.host.engines.container import spec
+from pinfold.host.ids import IdRange
+from pinfold.host.linux.files import read_small, write_small
+
+_SETTINGS = (
+    *("cgroup.subtree_control", "pids.max", "memory.max", "cpu.max", "cpu.cfs_quota_us"),
+    *("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.kmem.tcp.limit_in_bytes"),
+)
+"""The files that guest/quota.c and guest/cgroup.c write, in an order that suits a new cgroup."""
+
+Added = tuple[str, str, dict[str, str]]
+
+
+def list_added(cgroup: SessionCgroup) -> Iterator[Added]:
+    """Yield the cgroups that the launcher did not make, parents first."""
+    for top, (controller, *_) in spec.hierarchies(cgroup).items():
+        for directory, _, files in os.walk(f"{top}/work"):
+            if directory not in spec.guest_cgroups(cgroup):
+                names = (name for name in _SETTINGS if name in files)
+                settings = {name: read_small(f"{directory}/{name}").decode() for name in names}
+                yield controller, os.path.relpath(directory, top), settings
+
+
+def make_added(cgroup: SessionCgroup, added: Iterable[Added], ids: IdRange) -> None:
+    for controller, path, settings in added:
+        os.mkdir(directory := cgroup.path(controller, path))
+        for name, value in settings.items():
+            if name == "cgroup.subtree_control":
+                value = " ".join(f"+{each}" for each in value.split())
+            if value:
+                write_small(f"{directory}/{name}", value)
+        if path != "work":
+            for name in ("", *os.listdir(directory)):
+                os.chown(f"{directory}/{name}", ids.base, ids.base)
+
+
+def arguments(cgroup: SessionCgroup, *, dumping: bool) -> Iterator[str]:
+    """Yield criu's options for the hierarchies in which the session has a cgroup."""
+    yield "--manage-cgroups=none"
+    for directory, controllers in spec.hierarchies(cgroup).items():
+        name, path = _kernels_name(controllers[0]), _path_in_hierarchy(directory)
+        yield from ("--cgroup-root", f"{name}:{path}" if name else path)
+        if dumping:
+            yield from ("--cgroup-dump-controller", name)
+
+
+def _kernels_name(controller: str) -> str:
+    """Return the name of a controller's hierarchy, such as "cpu,cpuacct"."""
+    names = (line.split(":")[1] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    return next(name for name in names if controller in name.split(","))
+
+
+def _path_in_hierarchy(directory: str) -> str:
+    found = ""
+    for line in Path("/proc/self/mountinfo").read_text().splitlines():
+        (*_, root, target), kind = line.split()[:5], line.split(" ")[-3]
+        with contextlib.suppress(ValueError):
+            if kind in ("cgroup", "cgroup2"):
+                found = str(root / Path(directory).relative_to(target))
+    return found

@@ -1,0 +1,21 @@
+import pytest
+
+from pinfold.host.ids import claim_id_range
+from tests.support import leftovers
+from tests.system.criu.rig import clear
+
+
+@pytest.fixture(scope="session")
+def image(server):
+    """The files of the default image, and the ids that own them."""
+    [(name,)] = leftovers.rows(server.home, "SELECT digest FROM images WHERE name = 'default'")
+    digest = name.removeprefix("sha256:")
+    ids = claim_id_range(server.home)
+    return str(server.home / "images/sha256" / digest / "rootfs"), [ids.base, ids.high_base]
+
+
+@pytest.fixture
+def rig(image, tmp_path):
+    (home := tmp_path / "rig").mkdir()
+    yield (bench := [str(home), *image])
+    clear(bench)
