@@ -37,7 +37,8 @@ MEMORY = {
 }
 SMALL = {"vcpus": 1, "memory": 2048}
 ONLINE = "cat /sys/devices/system/cpu/online"
-BUSYBOX_SIZE = "grep -c ^processor /proc/cpuinfo; free -m | awk '/Mem:/ { print $2 }'"
+# Cut by position, as the next column runs into this one if the caches grow while `free` runs.
+BUSYBOX_SIZE = "grep -c ^processor /proc/cpuinfo; free -m | grep Mem: | cut -c 5-19"
 
 
 def answers(box, questions):
