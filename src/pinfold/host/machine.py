@@ -31,6 +31,7 @@ from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.dumps.encryption import DamagedDumpError, DumpKey, decrypt_dump, encrypt_dump
 from pinfold.host.dumps.tmpfs import Dump
 from pinfold.host.engines.container.engine import ContainerEngine
+from pinfold.host.engines.container.pausing.engine import ContainerPausing
 from pinfold.host.engines.container.staging import DRIVE_PATH as DRIVE_PATH
 from pinfold.host.engines.container.staging import DRIVE_ROOT, STAGING
 from pinfold.host.engines.contract import Attachment, EmptyContainer, Instance, Plan
@@ -182,7 +183,10 @@ class Host:
             hog_killer,
             containers,
             machines,
-            {"microvm": machines.pausing},
+            {
+                "container": ContainerPausing(containers, cache=options.image_cache),
+                "microvm": machines.pausing,
+            },
             worker,
             ids,
         )
@@ -212,7 +216,8 @@ class Host:
         self, name: str, resources: Resources, *, pausable: bool = False
     ) -> EmptyContainer:
         """Do the part of a container's boot that needs no image and no volume."""
-        return await self._connected(name, await self._containers.boot_empty(name, resources))
+        container = await self._containers.boot_empty(name, resources, pausable=pausable)
+        return await self._connected(name, container)
 
     async def boot(
         self,

@@ -6,9 +6,11 @@ for, criu's hook prints a line and waits for one. If none comes, criu undoes its
 
 import asyncio
 import contextlib
+import logging
 import os
 import re
 import socket
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,8 @@ from pinfold.host.linux.files import closing_fd
 from pinfold.host.linux.process import Process, spawn
 from pinfold.host.linux.syscalls import MS_NODEV, MS_NOSUID
 from pinfold.model.units import MIB
+
+log = logging.getLogger(__name__)
 
 _FINDINGS = staging.STAGING / "criu"
 """criu's /run, where it notes what the kernel can do. Finding that out takes a while."""
@@ -79,6 +83,8 @@ class Criu:
     ) -> None:
         self.supervisor = supervisor
         self.exit_code: int | None = None
+        self.worked_s = 0.0
+        """How long the server has waited for criu."""
         self._lines, self._answers, self._log = lines, os.fdopen(answers, "wb", 0), log
         self._patience_s = _LEAST_PATIENCE_S + job.most_bytes // _SLOWEST_BYTES_PER_S
         self._waits = False
@@ -114,11 +120,14 @@ class Criu:
             self._waits = False
             with contextlib.suppress(BrokenPipeError):
                 self._answers.write(b"\n")
+        began = time.monotonic()
         try:
             async with asyncio.timeout(self._patience_s):
                 return await self._read()
         except TimeoutError:
             raise CriuError(f"CRIU did not finish in {self._patience_s} s") from None
+        finally:
+            self.worked_s += time.monotonic() - began
 
     async def _read(self) -> tuple[str, str]:
         line = await self._lines.readline() or b"exit 137"
@@ -138,19 +147,22 @@ async def running(job: Job) -> AsyncIterator[Criu]:
     _FINDINGS.mkdir(mode=0o700, exist_ok=True)
     environment = _ENVIRONMENT | {"STAGES": " ".join(job.stages)}
     async with contextlib.AsyncExitStack() as stack:
-        log = stack.enter_context(closing_fd(os.memfd_create("criu")))
+        errors = stack.enter_context(closing_fd(os.memfd_create("criu")))
         (their_input, answers), (said, their_output) = os.pipe(), os.pipe()
         output = stack.enter_context(os.fdopen(said, "rb", 0))
         with closing_fd(their_input), closing_fd(their_output), closing_fd(answers):
-            fds = their_input, their_output, log
+            fds = their_input, their_output, errors
             supervisor = spawn(command_line(_steps(job)), fds, environment)
-            criu = Criu(supervisor, lines := asyncio.StreamReader(), os.dup(answers), log, job)
+            criu = Criu(supervisor, lines := asyncio.StreamReader(), os.dup(answers), errors, job)
         stack.push_async_callback(lambda: uninterrupted(_end(criu, job.cgroup)))
         transport, _ = await asyncio.get_running_loop().connect_read_pipe(
             lambda: asyncio.StreamReaderProtocol(lines), output
         )
         stack.callback(transport.close)
         yield criu
+        log.info(
+            "criu %s took %d ms in %s", job.arguments[0], criu.worked_s * 1000, job.cgroup.name
+        )
 
 
 async def _end(criu: Criu, cgroup: SessionCgroup) -> None:

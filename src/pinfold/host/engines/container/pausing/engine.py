@@ -12,7 +12,7 @@ from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.pausing.dump import Dump
 from pinfold.host.engines.container.pausing.restore import Restore
-from pinfold.host.engines.container.pausing.toolchain import fetch_toolchain
+from pinfold.host.engines.container.pausing.toolchain import fetch_toolchain, has_toolchain
 from pinfold.host.engines.contract import Instance, Plan
 from pinfold.host.engines.pausing import DumpError, RestoreError
 from pinfold.host.guest.files import Files
@@ -30,6 +30,10 @@ class ContainerPausing:
     def __init__(self, engine: ContainerEngine, *, cache: Path) -> None:
         self._engine = engine
         self._cache = cache
+
+    @property
+    def is_prepared(self) -> bool:
+        return has_toolchain(self._cache)
 
     async def prepare(self, progress: Progress) -> None:
         await self._toolchain(progress)

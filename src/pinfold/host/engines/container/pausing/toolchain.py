@@ -43,6 +43,10 @@ _RECIPE = ARCHITECTURE, _SUITE, _PACKAGES, _WANTED.pattern, _LINKS, _MOUNT_POINT
 _NAME = f"root-{hashlib.sha256(repr(_RECIPE).encode()).hexdigest()[:16]}"
 
 
+def has_toolchain(cache: Path) -> bool:
+    return (cache / "criu" / _NAME).exists()
+
+
 async def fetch_toolchain(cache: Path, progress: Progress) -> Path:
     """Return the tree, after fetching it into the machine's cache if it is missing."""
     directory = cache / "criu"
