@@ -22,6 +22,7 @@ nav:
   - Using sandboxes:
       - guides/commands.md
       - guides/python.md
+      - guides/interpreter.md
       - guides/terminals.md
       - guides/ssh.md
       - guides/drives.md

@@ -26,6 +26,13 @@ if TYPE_CHECKING:
     from pinfold.model.errors import StorageFullError as StorageFullError
     from pinfold.model.errors import TooLargeError as TooLargeError
     from pinfold.model.errors import UnavailableError as UnavailableError
+    from pinfold.model.interpreter.records import CodeError as CodeError
+    from pinfold.model.interpreter.records import CodeResult as CodeResult
+    from pinfold.model.interpreter.records import Execution as Execution
+    from pinfold.model.interpreter.records import KernelError as KernelError
+    from pinfold.model.interpreter.records import KernelInfo as KernelInfo
+    from pinfold.model.interpreter.records import StateLoss as StateLoss
+    from pinfold.model.interpreter.records import Table as Table
     from pinfold.sdk.accounts.groups import AsyncGroups as AsyncGroups
     from pinfold.sdk.accounts.groups import GroupInfo as GroupInfo
     from pinfold.sdk.accounts.groups import Groups as Groups
@@ -68,6 +75,8 @@ if TYPE_CHECKING:
     from pinfold.sdk.files.watching import AsyncWatch as AsyncWatch
     from pinfold.sdk.files.watching import FileChange as FileChange
     from pinfold.sdk.files.watching import Watch as Watch
+    from pinfold.sdk.kernels import AsyncKernels as AsyncKernels
+    from pinfold.sdk.kernels import Kernels as Kernels
     from pinfold.sdk.network.egress import AsyncNetwork as AsyncNetwork
     from pinfold.sdk.network.egress import ConnectionInfo as ConnectionInfo
     from pinfold.sdk.network.egress import Network as Network
@@ -119,6 +128,9 @@ _NAMES_BY_MODULE = {
         "InvalidRequestError NotFoundError PinfoldError ProcessesLostWarning SandboxPausedError "
         "SandboxStoppedError StorageFullError TooLargeError UnavailableError"
     ),
+    "pinfold.model.interpreter.records": (
+        "CodeError CodeResult Execution KernelError KernelInfo StateLoss Table"
+    ),
     "pinfold.sdk.accounts.groups": "AsyncGroups GroupInfo Groups",
     "pinfold.sdk.accounts.users": "AsyncUsers UserInfo Users",
     "pinfold.sdk.admin.audit": "AsyncAudit Audit AuditEntry",
@@ -134,6 +146,7 @@ _NAMES_BY_MODULE = {
     "pinfold.sdk.commands.services": "AsyncServices ServiceInfo ServiceLogEntry Services",
     "pinfold.sdk.files.operations": "AsyncFiles FileInfo Files",
     "pinfold.sdk.files.watching": "AsyncWatch FileChange Watch",
+    "pinfold.sdk.kernels": "AsyncKernels Kernels",
     "pinfold.sdk.network.egress": "AsyncNetwork ConnectionInfo Network NetworkSuggestion",
     "pinfold.sdk.network.policy": "NetworkPolicy",
     "pinfold.sdk.network.ports": "LocalAddress",

@@ -55,3 +55,15 @@ def pdf(pages, *, password=None, padding=0, words=""):
         writer.encrypt(password, "owner", algorithm="RC4-128")
     writer.write(output := io.BytesIO())
     return output.getvalue()
+
+
+PLOT = """
+import pandas as pd
+sales = pd.DataFrame({"day": ["Mon", "Tue"], "sold": [3, 5]})
+sales.plot.bar(x="day", color="#800080")
+sales"""
+"""A cell that shows a table and a plot of it, which `has_bars` knows."""
+
+
+def has_bars(image):
+    return (128, 0, 128) in [c for count, c in image.convert("RGB").getcolors(2**24) if count > 999]

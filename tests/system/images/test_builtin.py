@@ -80,16 +80,16 @@ async def test_homes_share_one_build(store, open_store, tmp_path, made):
     stores = [store, store, open_store(tmp_path / "other")]
     images = await asyncio.gather(*(each.build("default", print) for each in stores))
     assert images == [images[0]] * 3
-    assert made == ["debian", "devtools", "node24"]
+    assert made == ["debian", "devtools", "interpreter", "node24"]
 
 
 async def test_a_round_of_rebuilds_makes_each_layer_once(store, tmp_path, made):
     old = await store.build("default", print)
     new = [await store.build(name, print, rebuild=True) for name in BUILTIN_IMAGES]
-    assert made[3:] == ["debian", "devtools", "node24", "node22"]
+    assert made[4:] == ["debian", "devtools", "interpreter", "node24", "node22"]
     assert old not in new
     assert (store.rootfs(old.digest) / "debian").read_text() == "['debian']"
-    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 4
+    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 5
 
 
 async def test_a_changed_recipe_replaces_its_layer(store, tmp_path, made, monkeypatch):
@@ -98,8 +98,8 @@ async def test_a_changed_recipe_replaces_its_layer(store, tmp_path, made, monkey
     substitute(monkeypatch, lambda recipe: dataclasses.replace(recipe, inputs="changed"))
     new = await store.build("default", print)
     assert [store.is_outdated("default", each.digest) for each in (old, new)] == [True, False]
-    assert made == ["debian", "devtools", "node24"] * 2
-    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 3
+    assert made == ["debian", "devtools", "interpreter", "node24"] * 2
+    assert len(list(tmp_path.glob("cache/layers/*.zst"))) == 4
 
 
 async def test_a_damaged_layer_is_dropped(store, open_store, tmp_path, root):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from pathspec import PathSpec
 
-from pinfold.agent.approvals import shell_parser
+from pinfold.agent.approvals import code_parser, shell_parser
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.io.text_files import read_toml
 from pinfold.workspace.tools import TOOLS
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Action:
-    """An action is what a rule is matched against: a tool call, or one command of a `bash` call."""
+    """An action is what a rule is matched against: a tool call, or one command that it runs."""
 
     tool: str
     argv: Sequence[str] = ()
@@ -44,7 +44,8 @@ class Rule:
     """A rule allows, asks about or denies the actions that meet all of its conditions.
 
     An `allow` rule must match the start of a command and all of its paths. The other rules match
-    a command's arguments in any order, and any one path.
+    a command's arguments in any order, and any one path. A rule for `bash` also holds for
+    `run_code`, which can do all that `bash` can.
     """
 
     action: str
@@ -55,7 +56,8 @@ class Rule:
 
     def fits(self, action: Action) -> bool:
         narrow = self.action == "allow"
-        if self.tools and action.tool not in self.tools:
+        names = {action.tool, "bash"} if action.tool == "run_code" else {action.tool}
+        if self.tools and names.isdisjoint(self.tools):
             return False
         runs = _starts_with if narrow else _contains
         if self.commands and not (action.argv and any(runs(action.argv, c) for c in self.commands)):
@@ -140,8 +142,12 @@ def judge(
 ) -> Verdict:
     """Judge a call: each command gets its first matching rule's verdict, and the strictest wins."""
     verdicts = []
-    if tool == "bash":
-        line = shell_parser.parse(arguments["command"])
+    if tool in ("bash", "run_code"):
+        line = (
+            shell_parser.parse(arguments["command"])
+            if tool == "bash"
+            else code_parser.parse(arguments["code"])
+        )
         start = posixpath.join(directory, arguments.get("cwd", "."))
         paths = _relative(line.words, start, directory)
         # Rules on paths apply to the whole line, even if another rule allows its commands.

@@ -39,10 +39,12 @@ from pinfold.sdk.values import (
 if TYPE_CHECKING:  # These are slow to import, and most programs never ask for them.
     import socket
 
+    from pinfold.model.interpreter.records import CodeResult, Execution
     from pinfold.sdk.accounts.groups import AsyncGroups
     from pinfold.sdk.accounts.users import AsyncUsers
     from pinfold.sdk.commands.services import AsyncServices
     from pinfold.sdk.files.operations import AsyncFiles
+    from pinfold.sdk.kernels import AsyncKernels
     from pinfold.sdk.network.egress import AsyncNetwork
     from pinfold.sdk.terminals.terminal import AsyncTerminals
 
@@ -63,6 +65,7 @@ class AsyncSandbox:
         self._link = link
         self._created = created
         self._owned = owned
+        self._kernel_ids: dict[str, str] = {}
 
     @staticmethod
     @takes_options
@@ -196,6 +199,13 @@ class AsyncSandbox:
         return AsyncServices(self._link)
 
     @property
+    def kernels(self) -> "AsyncKernels":
+        """Restarts, interrupts and stops the kernels of `run_code`."""
+        from pinfold.sdk.kernels import AsyncKernels
+
+        return AsyncKernels(self._link, self._kernel_ids)
+
+    @property
     def users(self) -> "AsyncUsers":
         """Manages its Linux users."""
         from pinfold.sdk.accounts.users import AsyncUsers
@@ -292,6 +302,30 @@ class AsyncSandbox:
             argv, shell=shell, env=env, cwd=cwd, sudo=sudo, timeout=timeout, pty=pty
         )
         return await detach(self._link, body, open_stdin=open_stdin, key=idempotency_key)
+
+    async def run_code(
+        self,
+        code: str,
+        *,
+        kernel: str = "default",
+        env: Mapping[str, str] | None = None,
+        timeout: Duration | None = "5m",
+        on_stdout: Callable[[str], object] | None = None,
+        on_stderr: Callable[[str], object] | None = None,
+        on_result: "Callable[[CodeResult], object] | None" = None,
+    ) -> "Execution":
+        """Run Python in a Jupyter kernel, which keeps its variables from call to call.
+
+        The kernel starts on first use, and runs one call at a time. `env` adds variables for this
+        call alone. The callbacks get output as it comes, and may be async in the async client.
+
+        The code is interrupted after `timeout`, which includes the wait for its turn, or if this
+        call is cancelled. The kernel is killed only if it has not obeyed ten seconds later. An
+        exception in the code is no error of this call: look at `status`, `error` and `state_lost`.
+        Raises `KernelError` if no kernel starts, and `CommandInterruptedError` as `run` does.
+        """
+        callbacks = {"stdout": on_stdout, "stderr": on_stderr, "result": on_result}
+        return await self.kernels._run(kernel, code, env or {}, timeout, callbacks)
 
     async def get_command(self, command_id: str, *, session_id: str | None = None) -> AsyncCommand:
         """Reattach to a command of the latest session, or of the one named."""

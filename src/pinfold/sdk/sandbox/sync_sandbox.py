@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # These are slow to import, and most programs never ask for t
     from pinfold.sdk.accounts.users import Users
     from pinfold.sdk.commands.services import Services
     from pinfold.sdk.files.operations import Files
+    from pinfold.sdk.kernels import Kernels
     from pinfold.sdk.network.egress import Network
     from pinfold.sdk.terminals.terminal import Terminals
 
@@ -84,6 +85,13 @@ class Sandbox(Facade[AsyncSandbox]):
         return Services(self._inner.services)
 
     @property
+    def kernels(self) -> "Kernels":
+        """Restarts, interrupts and stops the kernels of `run_code`."""
+        from pinfold.sdk.kernels import Kernels
+
+        return Kernels(self._inner.kernels)
+
+    @property
     def users(self) -> "Users":
         """Manages its Linux users."""
         from pinfold.sdk.accounts.users import Users
@@ -101,6 +109,7 @@ class Sandbox(Facade[AsyncSandbox]):
     run = method(waited(AsyncSandbox.run))
     stream = method(entered_as(Output, AsyncSandbox.stream))
     start = method(waited_as(Command, AsyncSandbox.start))
+    run_code = method(waited(AsyncSandbox.run_code))
     get_command = method(waited_as(Command, AsyncSandbox.get_command))
     commands = method(iterated_as(Command, AsyncSandbox.commands))
     sessions = method(iterated(AsyncSandbox.sessions))

@@ -12,6 +12,7 @@ Every tool may be called again with the same key after a crash: nothing happens 
 """
 
 from pinfold.workspace.tools.calls import Tool, ToolCall, ToolError
+from pinfold.workspace.tools.code import run_code
 from pinfold.workspace.tools.files import EditPlan, edit, plan_edit, read, write
 from pinfold.workspace.tools.results import Attachment, ToolResult, attachments_of
 from pinfold.workspace.tools.search import glob, grep
@@ -29,6 +30,7 @@ TOOLS = {
         Tool(bash, read_only=False),
         Tool(bash_logs, read_only=True),
         Tool(bash_kill, read_only=False),
+        Tool(run_code, read_only=False),
         Tool(web_fetch, read_only=False),  # It can send any method.
     )
 }

@@ -17,7 +17,7 @@ Event = Mapping[str, Any]
 
 _OUTPUT_LINES, _DIFF_LINES, _COMMAND_LINES, _FILES = 6, 40, 6, 30
 _NEVER_CUT = 64
-_SUBJECTS = ("command", "url", "pattern", "file_path", "command_id", "task", "skill")
+_SUBJECTS = ("command", "code", "url", "pattern", "file_path", "command_id", "task", "skill")
 _SHOWN_OTHERWISE = ("todo_write", "ask_user_question")
 _COUNTED = {"read": "line", "grep": "line", "glob": "file"}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -178,6 +178,9 @@ class Renderer:
         if event["tool"] == "bash":
             place = "" if arguments["cwd"] == "." else f"  (in {arguments['cwd']})"
             self._block(arguments["command"] + place, f"{indent}  $ ", "bold")
+        elif event["tool"] == "run_code":
+            place = "  (in a new kernel)" if arguments["restart"] else ""
+            self._block(arguments["code"] + place, f"{indent}  >>> ", "bold")
         elif event["call"] != self._shown_whole:
             self._block(json.dumps(arguments, ensure_ascii=False), f"{indent}  ", "bold")
 

@@ -13,6 +13,7 @@ from pinfold.host.images.builtin.account import RECIPE_FILE, REVISION, DefaultUs
 from pinfold.host.images.builtin.cache import LayerCache, LayerRecipe
 from pinfold.host.images.builtin.debian import DEBIAN
 from pinfold.host.images.builtin.devtools import DEVTOOLS
+from pinfold.host.images.builtin.interpreter import INTERPRETER
 from pinfold.host.images.builtin.node import node_recipe
 from pinfold.host.images.image_directory import ROOTFS, ImageDirectory, sync_tree
 from pinfold.host.images.jobs.merge import NEVER_LINKED
@@ -23,12 +24,13 @@ from pinfold.model.io.durable import sync_directory
 from pinfold.model.machine.images import DEFAULT_IMAGE, Image, Progress
 from pinfold.model.units import GIB
 
+_SHARED = (DEBIAN, DEVTOOLS, INTERPRETER)
 _LEGACY = DefaultUser("vercel-sandbox", "/vercel/sandbox")
 IMAGES: dict[str, tuple[Sequence[LayerRecipe], DefaultUser]] = {
-    DEFAULT_IMAGE: ((DEBIAN, DEVTOOLS, node_recipe(24)), DefaultUser("ubuntu", "/vercel")),
-    "node24": ((DEBIAN, DEVTOOLS, node_recipe(24)), _LEGACY),
-    "node22": ((DEBIAN, DEVTOOLS, node_recipe(22)), _LEGACY),
-    "python3.13": ((DEBIAN, DEVTOOLS, node_recipe(24)), _LEGACY),
+    DEFAULT_IMAGE: ((*_SHARED, node_recipe(24)), DefaultUser("ubuntu", "/vercel")),
+    "node24": ((*_SHARED, node_recipe(24)), _LEGACY),
+    "node22": ((*_SHARED, node_recipe(22)), _LEGACY),
+    "python3.13": ((*_SHARED, node_recipe(24)), _LEGACY),
 }
 
 _MAX_BYTES = 16 * GIB
