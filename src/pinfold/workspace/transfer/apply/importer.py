@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import IO, NamedTuple
 
@@ -103,7 +103,7 @@ class Importer:
         return f"{user}>", now
 
     def _write_file(self, stream: IO[bytes], path: str, version: FileVersion, size: int) -> None:
-        chunks = self._objects.chunks(version.oid)
+        chunks: Iterator[bytes] = self._objects.chunks(version.oid)
         if not version.is_symlink and size <= MAX_MERGE_BYTES and self._is_normalised(path):
             content = b"".join(chunks)
             if b"\r\n" in content and b"\0" not in content and not self._keeps_crlf(path):
