@@ -64,6 +64,7 @@ static const struct step {
     {"load_referrals", 1, load_referrals},
     {"unshare_mounts", 0, unshare_mounts},
     {"enter", 1, enter},
+    {"unshare_cgroups_of", 1, unshare_cgroups_of},
     {"refer_calls_of", 1, refer_calls_of},
     {"hold", 2, hold},
     {"supervise", 1, supervise},

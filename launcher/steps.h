@@ -62,7 +62,8 @@ bool unshare_mounts(char **none);
 /* Returns only in a child that has the user, network, UTS and pid namespaces of a process. */
 bool enter(char **pid);
 
-/* referrals.c */
+/* inject.c */
+bool unshare_cgroups_of(char **pid);
 bool refer_calls_of(char **pid);
 
 /* supervise.c */

@@ -30,7 +30,7 @@ _STEPS = {
     "the guest has parked": (parking, "park", 1),
     "all are stopped": (dump.survey, "check_open_files", 1),
     "criu is at work": (criu.Criu, "_read", 3),
-    "it is saved": (dump, "drop_first_filters", 1),
+    "it is saved": (dump.image_edits, "redirect_cgroups", 1),
     "criu has left": (criu.Criu, "abandon", 1),
     "the guest has a new socket": (parking.mounts, "open_writable_copy", 1),
     "the guest is unparked": (parking, "unpark", 1),

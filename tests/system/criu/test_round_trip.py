@@ -115,6 +115,7 @@ async def test_users_keep_their_limits_and_the_container_takes_its_new_size(rig)
     narrow = "import os\nos.sched_setaffinity(0, [max(os.sched_getaffinity(0))])"
     python = await box.python(f"{narrow}\nheld = os.urandom(40 << 20)", user)
     place = await box.ask(python, "open('/proc/self/cgroup').read().count('user-7')")
+    await box.sh("head -c 60M /dev/zero > /dev/shm/held")
     saved = await rig.save(box, kill=True)
     saved.plan = replace(saved.plan, resources=replace(saved.plan.resources, memory_mib=300))
 
@@ -136,6 +137,7 @@ async def test_users_keep_their_limits_and_the_container_takes_its_new_size(rig)
     )
     processors = str(min(2, len(os.sched_getaffinity(0))))
     assert (await box.sh(sizes)).split() == [processors, "300", "1M-blocks", "150"]
+    assert int(await box.sh("awk '/MemAvailable/ { print $2 }' /proc/meminfo")) < 200 << 10
     # The guest can still change them.
     await box.sh("true", replace(user, quota=UserQuota(7, replace(limits, processes=30), 4321)))
     assert read("pids", "pids.max", "pids.max") == 30

@@ -9,10 +9,14 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pinfold.host.cgroups import gauges
+from pinfold.host.cgroups.placement import V2
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import spec
+from pinfold.host.engines.container.spec import Step
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import read_small, write_small
+from pinfold.model.machine.execution import Resources
 
 _SETTINGS = (
     *("cgroup.subtree_control", "pids.max", "memory.max", "cpu.max", "cpu.cfs_quota_us"),
@@ -33,9 +37,34 @@ def list_added(cgroup: SessionCgroup) -> Iterator[Added]:
                 yield controller, os.path.relpath(directory, top), settings
 
 
-def make_added(cgroup: SessionCgroup, added: Iterable[Added], ids: IdRange) -> None:
+def moves(cgroup: SessionCgroup) -> dict[tuple[str, str], str]:
+    """Say where a restore puts the guest at first, by the hierarchy and path of its own cgroup.
+
+    It restores the container's shared memory, which must count as the commands'.
+    """
+    own, among_commands = map(_path_in_hierarchy, (_of_guest(cgroup), _for_restoring(cgroup)))
+    return {(_kernels_name(V2 if cgroup.is_v2 else "memory"), own): among_commands}
+
+
+def make(cgroup: SessionCgroup, added: Iterable[Added], ids: IdRange) -> Iterator[Step]:
+    yield from spec.make_cgroup(cgroup, ids)
+    yield from (("mkdir", cgroup.path(controller, path)) for controller, path, _ in added)
+    if cgroup.is_v2:
+        yield "mkdir", _for_restoring(cgroup)
+
+
+def enter_and_limit(cgroup: SessionCgroup, pid: str, resources: Resources) -> Iterator[Step]:
+    """List the steps that give a first process its cgroup namespace, and the session its limits."""
+    yield from (("write", f"{each}/cgroup.procs", pid) for each in spec.hierarchies(cgroup))
+    yield "unshare_cgroups_of", pid
+    yield "write", f"{_of_guest(cgroup)}/cgroup.procs", pid
+    yield from spec.limit_cgroup(cgroup, resources)
+
+
+def limit_added(cgroup: SessionCgroup, added: Iterable[Added], ids: IdRange) -> None:
+    """Limit the cgroups that the guest had made, and give them back to it."""
     for controller, path, settings in added:
-        os.mkdir(directory := cgroup.path(controller, path))
+        directory = cgroup.path(controller, path)
         for name, value in settings.items():
             if name == "cgroup.subtree_control":
                 value = " ".join(f"+{each}" for each in value.split())
@@ -46,12 +75,29 @@ def make_added(cgroup: SessionCgroup, added: Iterable[Added], ids: IdRange) -> N
                 os.chown(f"{directory}/{name}", ids.base, ids.base)
 
 
+def return_guest(cgroup: SessionCgroup) -> None:
+    """Move a restored guest, and any helper that it had, out of the commands' cgroup."""
+    pids = gauges.members(Path(_for_restoring(cgroup))) if cgroup.is_v2 else cgroup.guest_pids()
+    for pid in pids:
+        write_small(f"{_of_guest(cgroup)}/cgroup.procs", str(pid))
+    if cgroup.is_v2:
+        os.rmdir(_for_restoring(cgroup))
+
+
+def _of_guest(cgroup: SessionCgroup) -> str:
+    return cgroup.path("memory", "guest" if cgroup.is_v2 else "")
+
+
+def _for_restoring(cgroup: SessionCgroup) -> str:
+    return cgroup.path("memory", "work/restoring" if cgroup.is_v2 else "work")
+
+
 def arguments(cgroup: SessionCgroup, *, dumping: bool) -> Iterator[str]:
     """Yield criu's options for the hierarchies in which the session has a cgroup."""
     yield "--manage-cgroups=none"
     for directory, controllers in spec.hierarchies(cgroup).items():
         name, path = _kernels_name(controllers[0]), _path_in_hierarchy(directory)
-        yield from ("--cgroup-root", f"{name}:{path}" if name else path)
+        yield from ("--cgroup-root", f"{name}:{path}")
         if dumping:
             yield from ("--cgroup-dump-controller", name)
 

@@ -16,9 +16,14 @@ from pinfold.host.cancellation import uninterrupted
 from pinfold.host.engines.container import parking, staging
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.instance import Container
-from pinfold.host.engines.container.pausing import cgroups, host_mounts, manifest, survey
+from pinfold.host.engines.container.pausing import (
+    cgroups,
+    host_mounts,
+    image_edits,
+    manifest,
+    survey,
+)
 from pinfold.host.engines.container.pausing.criu import Criu, CriuError, Job, running
-from pinfold.host.engines.container.pausing.referral_filter import drop_first_filters
 from pinfold.host.engines.pausing import DumpError
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.threads import in_thread
@@ -139,7 +144,8 @@ class Dump:
         )
 
     def _complete(self, found: manifest.Manifest) -> None:
-        drop_first_filters(self._directory)
+        image_edits.drop_referral_filters(self._directory)
+        image_edits.redirect_cgroups(self._directory, cgroups.moves(self._cgroup))
         program = self._directory / manifest.GUEST_PROGRAM
         shutil.copyfile(f"/proc/{self._container.pid}/exe", program)
         replace(found, sizes=manifest.sizes_in(self._directory)).write(self._directory)

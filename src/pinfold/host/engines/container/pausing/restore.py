@@ -40,7 +40,8 @@ class Restore:
         """Implement `Pausing.restore`."""
         await in_thread(self._refuse_what_has_changed)
         try:
-            await self._make_cgroups()
+            await in_thread(self._engine.mend_cgroups)
+            await take_steps(cgroups.make(self._cgroup, self._manifest.cgroups, self._engine.ids))
             async with running(self._job(toolchain)) as criu:
                 await self._follow(criu, hostname, connect)
             self._cgroup.thaw_commands()
@@ -76,13 +77,6 @@ class Restore:
             drive = max(under, key=lambda each: len(each.path))
             if _stamp(drive.source, os.path.relpath(path, drive.path)) != stamp:
                 raise RestoreError(f"{path!r}, which a process has open, has changed")
-
-    async def _make_cgroups(self) -> None:
-        cgroup, ids = self._cgroup, self._engine.ids
-        await in_thread(self._engine.mend_cgroups)
-        steps = [*spec.make_cgroup(cgroup, ids), *spec.limit_cgroup(cgroup, self._plan.resources)]
-        await take_steps(steps)
-        await in_thread(cgroups.make_added, cgroup, self._manifest.cgroups, ids)
 
     def _job(self, toolchain: Path) -> Job:
         saved, base = self._manifest, self._engine.ids.base
@@ -122,7 +116,12 @@ class Restore:
         await self._provide_files(criu)
         pid = await criu.reach("setup-namespaces")
         self._container.restored(int(pid))
-        await take_steps([("chdir", "/"), ("enter", pid), *spec.network_settings(self._engine.ids)])
+        ids, limits = (
+            self._engine.ids,
+            cgroups.enter_and_limit(self._cgroup, pid, self._plan.resources),
+        )
+        await take_steps([*limits, ("chdir", "/"), ("enter", pid), *spec.network_settings(ids)])
+        await in_thread(cgroups.limit_added, self._cgroup, self._manifest.cgroups, ids)
         await connect(int(pid))
         await criu.reach("post-setup-namespaces")
         staging.stage_pausable_filters()
@@ -153,6 +152,7 @@ class Restore:
         container, saved = self._container, self._manifest
         pid = await criu.reach("post-restore")
         os.chown(self._guest_program(criu), 0, 0)
+        await in_thread(cgroups.return_guest, self._cgroup)
         container.fit_shm(self._plan.resources)
         names = ("sethostname", hostname), spec.last_pid(max(map(int, saved.confinement)))
         await take_steps([("chdir", "/"), ("enter", pid), *spec.user_settings(), *names])

@@ -1,11 +1,11 @@
-/* Gives a container that is being restored the seccomp filter that refers calls to its guest.
+/* The steps that have the first process of a container that is being restored make a system call.
  *
- * criu cannot restore a filter's listener, and cannot work under a filter itself. So this step has
- * the first process install the filter, while that still runs criu's code and has no child. Every
- * restored process inherits it. The process's next system call is replaced, and then made again. */
+ * It still runs criu's code then, and has no child, so every restored process inherits the effect.
+ * The process's next call is replaced, and then made again. A failure kills the process. */
 #include <elf.h>
 #include <errno.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -133,14 +133,23 @@ static bool send_to_server(int fd) {
     return sendmsg(STDIN_FILENO, &message, 0) == 1;
 }
 
-/* The listener goes to the socket that is standard input. A failure kills the process. */
+static bool let_go(void) {
+    aim_as_before(&own);
+    return exchange(PTRACE_SETREGSET, NT_PRSTATUS, &own, sizeof own) &&
+           !ptrace(PTRACE_DETACH, traced, 0L, 0L);
+}
+
+bool unshare_cgroups_of(char **pid) {
+    traced = atoi(*pid);
+    return stop_after_a_call() && !call(SYS_unshare, CLONE_NEWCGROUP, 0, 0) && let_go();
+}
+
+/* criu cannot restore a filter's listener, and cannot work under a filter itself. The listener goes
+ * to the socket that is standard input. */
 bool refer_calls_of(char **pid) {
     int process = (int)syscall(SYS_pidfd_open, traced = atoi(*pid), 0);
     long theirs = process >= 0 && stop_after_a_call() ? install_filter() : -1;
     long ours = theirs < 0 ? -1 : syscall(SYS_pidfd_getfd, process, theirs, 0);
-    if (ours < 0 || call(SYS_close, (uint64_t)theirs, 0, 0) || !send_to_server((int)ours))
-        return false;
-    aim_as_before(&own);
-    return exchange(PTRACE_SETREGSET, NT_PRSTATUS, &own, sizeof own) &&
-           !ptrace(PTRACE_DETACH, traced, 0L, 0L);
+    return ours >= 0 && !call(SYS_close, (uint64_t)theirs, 0, 0) && send_to_server((int)ours) &&
+           let_go();
 }
