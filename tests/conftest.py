@@ -9,7 +9,12 @@ from tests.support.api import SANDBOXES, ApiError
 from tests.support.online import online_server
 from tests.support.server import Server
 
-pytest_plugins = ["tests.support.no_kvm", "tests.support.order", "tests.support.second_pass"]
+pytest_plugins = [
+    "tests.support.no_kvm",
+    "tests.support.order",
+    "tests.support.restored_pass",
+    "tests.support.second_pass",
+]
 
 settings.register_profile(
     "seeded",
