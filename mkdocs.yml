@@ -27,6 +27,7 @@ nav:
       - guides/ssh.md
       - guides/drives.md
       - guides/snapshots.md
+      - guides/pausing.md
       - guides/images.md
       - guides/builds.md
       - guides/devcontainers.md

@@ -71,6 +71,11 @@ CHOSEN = {
     "builds/test_trust.py": "a_store_that",
     "transfer/test_commits.py": "commits_keep",
     "openai_agents/test_session.py": "commands_run a_timeout user_applies",
+    "pausing/test_contract.py": "*",
+    "pausing/test_drives.py": "*",
+    "pausing/test_real_programs.py": "*",
+    "pausing/test_failures.py": "a_damaged_dump a_paused_sandbox_holds",
+    "pausing/test_kills.py": "*",
     "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
     "terminals/test_cli.py": "job_control every_line",
 }

@@ -17,7 +17,7 @@ from pinfold.host.trees.remove import remove_tree
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
 from pinfold.model.home import marker_path
 
-_CACHED = ("layers", "microvm")
+_CACHED = ("layers", "microvm", "criu")
 """The entries of `images.cache` that are Pinfold's. That directory may hold other things too."""
 _COUNTS = """SELECT
     (SELECT count(*) FROM drives),

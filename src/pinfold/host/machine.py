@@ -124,7 +124,7 @@ class Host:
     _hog_killer: HogKiller
     _containers: ContainerEngine
     _machines: MicrovmEngine
-    _pausing: Mapping[EngineName, Pausing]
+    container_pausing: ContainerPausing
     _worker: Worker
     _ids: IdRange
 
@@ -183,10 +183,7 @@ class Host:
             hog_killer,
             containers,
             machines,
-            {
-                "container": ContainerPausing(containers, cache=options.image_cache),
-                "microvm": machines.pausing,
-            },
+            ContainerPausing(containers, cache=options.image_cache),
             worker,
             ids,
         )
@@ -251,11 +248,7 @@ class Host:
         return container
 
     def pausing(self, engine: EngineName) -> Pausing:
-        if engine not in self._pausing:
-            raise InvalidRequestError(
-                f"pausable: the {engine} engine cannot save processes.", code="pausing_unavailable"
-            )
-        return self._pausing[engine]
+        return self._machines.pausing if engine == "microvm" else self.container_pausing
 
     async def restore(
         self,

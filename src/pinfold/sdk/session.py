@@ -153,7 +153,7 @@ async def boot(api: Api, call: Call, wait: Duration) -> Json:
 
 def _warning_of_loss(answer: Json) -> Json:
     """Warn if this very call started a session without the processes that it was to carry on."""
-    restore = answer["session"].get("pinfoldRestore", {})
+    restore = answer.get("session", {}).get("pinfoldRestore", {})
     if restore.get("code") == "processes_lost" and answer.get("resumed", True):
         message = f"Sandbox {answer['sandbox']['name']}: {restore['message']}"
         warnings.warn(message, ProcessesLostWarning, stacklevel=2)

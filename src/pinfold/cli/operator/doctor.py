@@ -114,6 +114,17 @@ def _microvm(engine: EngineInfo) -> Check:
     return Check("microvm", engine.warning, fix, required=engine.default and not engine.ready)
 
 
+def _pausing(engine: EngineInfo, client: Client) -> Check:
+    if engine.pausing == "unprepared":
+        return Check("pausing", "set up at first use, or by `pinfold setup --pausing`")
+    try:
+        Engines.prepare_pausing(client=client)
+    except PinfoldError as error:
+        fix = "Pause microVMs instead, or set engine.pausing = false in config.toml."
+        return Check("pausing", error.message, fix, required=False)
+    return Check("pausing", "CRIU saved and restored a container")
+
+
 def _connection() -> Iterator[Check]:
     try:
         client = Client()
@@ -122,7 +133,11 @@ def _connection() -> Iterator[Check]:
         if token.sandbox:  # A token for one sandbox may not list images, and needs none.
             return
         images = Images.list(client=client)
-        yield from map(_microvm, (e for e in Engines.list(client=client) if e.name == "microvm"))
+        for engine in Engines.list(client=client):
+            if engine.name == "microvm":
+                yield _microvm(engine)
+            elif engine.pausing != "off" and not token.read_only:
+                yield _pausing(engine, client)
     except PinfoldError as error:
         fix = "Check PINFOLD_URL, PINFOLD_TOKEN and `pinfold context ls`, or run setup."
         problem = error.message

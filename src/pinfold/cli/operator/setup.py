@@ -34,6 +34,7 @@ from pinfold.model.egress.presets import REGISTRIES
 from pinfold.model.errors import InvalidRequestError, UnavailableError
 from pinfold.model.home import find_server
 from pinfold.model.tokens import PROJECT_ADVICE, PROJECT_PATTERN
+from pinfold.sdk.admin.engines import Engines
 from pinfold.sdk.network.egress import Network
 from pinfold.sdk.transport.api import CONNECTION_LOST, Call
 from pinfold.sdk.transport.backends.blocking import finish
@@ -49,6 +50,7 @@ def set_up(
     rebuild_images: bool,
     microvm: bool,
     try_kvm: bool,
+    pausing: bool,
     as_service: bool,
 ) -> None:
     installer, other = _account(None), _account(user) if user is not None else None
@@ -86,6 +88,10 @@ def set_up(
     if engine := set_up_microvm(client, named=microvm, try_kvm=try_kvm, rebuild=rebuild_images):
         notes.append(f"MicroVMs run Linux {engine.versions['kernel']}.")
         warnings += [engine.warning] if engine.warning else []
+    if pausing:
+        with progress() as report:
+            Engines.prepare_pausing(progress=report, client=client)
+        notes.append("Containers can pause.")
     warnings += _slower_storage(home)
     for line in (*describe(found), *notes, *(f"Warning: {each}" for each in warnings)):
         print(printable(line))

@@ -19,6 +19,7 @@ from pinfold.control.sessions import sources
 from pinfold.control.sessions.engines import require_engine, require_pausing
 from pinfold.control.sessions.live import LiveSession
 from pinfold.control.sessions.pool import Pool
+from pinfold.control.sessions.saving import as_clause
 from pinfold.control.sessions.stop import end_pause
 from pinfold.control.sessions.unbound import Recipe, UnboundSession
 from pinfold.control.settings import Settings
@@ -60,7 +61,7 @@ log = logging.getLogger(__name__)
 
 _MAX_HOSTNAME = 63
 _RESTORED = Reason("restored", "Its processes carry on.")
-_LOST = "Its saved processes could not be restored, so they are gone. Its files are whole."
+_LOST = "Its saved processes could not be restored, so they are gone: {}. Its files are whole."
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -131,7 +132,7 @@ class Booter:
             if paused:
                 raise RestoreError("No backup holds memory, and this is a restored one.")
         except RestoreError as error:
-            restore = Reason("processes_lost", f"{_LOST} {error}")
+            restore = Reason("processes_lost", _LOST.format(as_clause(error)))
             log.warning("%s/%s: %s", sandbox.project, sandbox.name, restore.message)
         return await self._boot(sandbox, snapshot, source, _Past(paused, restore))
 

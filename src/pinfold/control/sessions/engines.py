@@ -1,6 +1,7 @@
-"""This module checks which engine a sandbox may have, and makes the microVM engine ready."""
+"""This module checks which engine a sandbox may have, and makes the engines ready."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 
 from pinfold.control.capacity.quotas import require_disk_space
 from pinfold.control.settings import Settings
@@ -58,12 +59,13 @@ def require_changeable(before: SandboxConfig, after: SandboxConfig) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Engines:
-    """Reports on the microVM engine and prepares it, for `pinfold setup` and `pinfold doctor`."""
+    """Reports on the engines and prepares them, for `pinfold setup` and `pinfold doctor`."""
 
     _settings: Settings
     _usual_size: Resources
     _host: Host
     _images: Images
+    _proving: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def microvm_report(self) -> MicrovmReport:
         return self._host.microvm_report()
@@ -76,3 +78,16 @@ class Engines:
         require_disk_space(self._host.volumes)
         async with self._images.pinned(project, image) as base:
             await self._host.prepare_microvm(base.digest, self._usual_size, progress, renewal)
+
+    @property
+    def has_criu(self) -> bool:
+        return self._host.container_pausing.is_prepared
+
+    async def prove_pausing(self, project: str, progress: Progress) -> None:
+        """Fetch CRIU if need be, and save and restore a throwaway container with it."""
+        require_engine(self._settings, project, "container")
+        require_pausing(self._settings, project)
+        await self._host.container_pausing.prepare(progress)
+        async with self._proving:
+            progress("Saving and restoring a container")
+            await self._host.container_pausing.prove()

@@ -117,7 +117,7 @@ class Saver:
                     await save_commands(self._history, commands, dump.commands)
             except (DumpError, OSError) as error:
                 raise ConflictError(
-                    f"The processes of {sandbox.name!r} could not be saved. {error}",
+                    f"The processes of {sandbox.name!r} could not be saved: {as_clause(error)}.",
                     code="dump_failed",
                 ) from error
             config = dataclasses.replace(
@@ -147,3 +147,9 @@ def require_copyable(mounts: tuple[SavedMount, ...]) -> None:
                 "writer, so its processes cannot be copied. Mount the drive read-only.",
                 code="drive_attached",
             )
+
+
+def as_clause(error: Exception) -> str:
+    """Fit an engine's message into a sentence, whether or not it was one itself."""
+    first, *rest = str(error).rstrip(".").split(" ")
+    return " ".join([first.lower() if first.istitle() else first, *rest])

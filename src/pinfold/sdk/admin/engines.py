@@ -22,6 +22,8 @@ class EngineInfo(Record):
     """Whether a sandbox that names no engine gets this one."""
     ready: bool
     """Whether it is set up. If not, its first sandbox waits for the set-up, or is refused."""
+    pausing: Annotated[str, Wire(default="off")] = "off"
+    """Whether its sandboxes may be pausable: `off`, `unprepared` until first use, or `prepared`."""
     accelerator: str | None
     """How microVMs run: `kvm` or `emulation`."""
     warning: str | None
@@ -60,6 +62,15 @@ class AsyncEngines:
         engines = await Api.of(client).outcome(call, "engines", progress)
         return next(parse(EngineInfo, raw) for raw in engines if raw["name"] == "microvm")
 
+    @staticmethod
+    async def prepare_pausing(
+        *, progress: Callable[[str], object] | None = None, client: Client | None = None
+    ) -> EngineInfo:
+        """Fetch CRIU if need be, and prove that it can save and restore a container there."""
+        call = Call("POST", f"{_ENGINES}/container/prepare", body={}, timeout=None)
+        engines = await Api.of(client).outcome(call, "engines", progress)
+        return next(parse(EngineInfo, raw) for raw in engines if raw["name"] == "container")
+
 
 @final
 class Engines:
@@ -67,3 +78,4 @@ class Engines:
 
     list = static(waited(AsyncEngines.list))
     prepare_microvm = static(waited(AsyncEngines.prepare_microvm))
+    prepare_pausing = static(waited(AsyncEngines.prepare_pausing))

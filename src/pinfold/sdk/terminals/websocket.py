@@ -53,14 +53,16 @@ class Attachment:
         self._output = bytearray()
         self._over = False
         self._failure: Exception | None = None
-        self._start()
+        self._has_raised = False
+        self._start(None)
 
     def reconnect_after_pause(self) -> None:
-        """If a pause has ended the connection, open it again, which resumes the sandbox."""
+        """Open a connection that a pause ended. That resumes only once the pause was raised."""
         with self._changed:
-            if self._over and isinstance(self._failure, SandboxPausedError):
-                self._over, self._failure = False, None
-                self._start()
+            if isinstance(pause := self._failure, SandboxPausedError):
+                untold = None if self._has_raised else pause
+                self._over, self._failure, self._has_raised = False, None, False
+                self._start(untold)
 
     def await_connection(self) -> None:
         with self._changed:
@@ -78,6 +80,7 @@ class Attachment:
             data, self._output = bytes(self._output), bytearray()
             self._changed.notify_all()
             if not data and self._failure:
+                self._has_raised = True
                 raise self._failure
             return data if data or self._over else None
 
@@ -102,8 +105,10 @@ class Attachment:
         if socket:
             socket.close()
 
-    def _start(self) -> None:
-        threading.Thread(target=self._run, name="pinfold-terminal", daemon=True).start()
+    def _start(self, pause: SandboxPausedError | None) -> None:
+        threading.Thread(
+            target=self._run, args=[pause], name="pinfold-terminal", daemon=True
+        ).start()
 
     def _dimensions(self) -> Json:
         return dict(zip(("cols", "rows"), self.size or (), strict=False))
@@ -121,44 +126,50 @@ class Attachment:
             self._follow_session(resume=True)
             return ask()
 
-    def _follow_session(self, *, resume: bool) -> None:
-        """Learn which session the terminal is in, since each pause moves it to another."""
+    def _follow_session(self, *, resume: bool) -> bool:
+        """Learn the terminal's session, which each pause changes, and say if it is yet to end."""
         path = f"{SESSION_EXTRAS.format(session=self._session_id)}/terminals/{self._terminal_id}"
         try:
             answer = finish(self._api.json(Call("GET", path, {"resume": resume})))
         except NotFoundError as error:
             raise SandboxStoppedError(error.message) from None
-        self._session_id = answer["terminal"]["command"]["sessionId"]
+        self._session_id = (command := answer["terminal"]["command"])["sessionId"]
+        return command["exitCode"] is None
 
-    def _run(self) -> None:
-        backoff = self._api.backoff()
+    def _run(self, pause: SandboxPausedError | None) -> None:
+        failure: Exception | None = None
         try:
-            while not self._over:
-                ticket = self._ticket()
-                try:
-                    with ExitStack() as stack:
-                        socket = self._connect(stack, ticket)
-                        backoff.note_progress()
-                        return self._receive(socket)
-                except SandboxPausedError as error:
-                    self._follow_session(resume=False)
-                    if self._session_id == error.details.get("sessionId"):
-                        raise
-                except UnavailableError as error:
-                    finish(backoff.wait_or_raise(error))
-                except (WebSocketException, OSError) as error:
-                    message = f"Lost the connection to the terminal ({error})."
-                    finish(backoff.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
-        except SandboxPausedError as error:
-            self._failure = error
-        except SandboxStoppedError:
-            pass  # The terminal's command has ended too, and its exit reason has the cause.
+            self._stay_connected(pause)
         except Exception as error:
-            self._failure = error
+            # After a stop the terminal's command has ended too, and its exit reason has the cause.
+            if isinstance(error, SandboxPausedError) or not isinstance(error, SandboxStoppedError):
+                failure = error
         finally:
             with self._changed:
-                self._over = True
+                self._over, self._failure = True, failure
                 self._changed.notify_all()
+
+    def _stay_connected(self, pause: SandboxPausedError | None) -> None:
+        backoff = self._api.backoff()
+        while not self._over:
+            if pause:
+                is_running = self._follow_session(resume=False)
+                if is_running and self._session_id == pause.details.get("sessionId"):
+                    raise pause
+            ticket, pause = self._ticket(), None
+            try:
+                with ExitStack() as stack:
+                    socket = self._connect(stack, ticket)
+                    backoff.note_progress()
+                    self._receive(socket)
+                    return
+            except SandboxPausedError as error:
+                pause = error
+            except UnavailableError as error:
+                finish(backoff.wait_or_raise(error))
+            except (WebSocketException, OSError) as error:
+                message = f"Lost the connection to the terminal ({error})."
+                finish(backoff.wait_or_raise(UnavailableError(message, code=CONNECTION_LOST)))
 
     def _connect(self, stack: ExitStack, ticket: str) -> ClientConnection:
         origin, _ = self._api.client._endpoint()

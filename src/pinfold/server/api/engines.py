@@ -1,4 +1,6 @@
-"""These routes list the engines that a project may use, and set up the microVM engine."""
+"""These routes list the engines that a project may use, and set them up."""
+
+from typing import Literal
 
 from starlette.responses import Response
 
@@ -24,6 +26,8 @@ class Engine(Shape[MicrovmReport | None]):
     name: EngineName
     default: bool
     ready: bool
+    pausing: Literal["off", "unprepared", "prepared"]
+    """Whether its sandboxes may be pausable, and if so whether what that needs is installed."""
     accelerator: Accelerator | None = read(lambda r: r.accelerator if r else None)
     warning: str | None = read(lambda r: r.warning if r else None)
     kvm_risk: str | None = read(lambda r: r.kvm_risk if r else None)
@@ -68,6 +72,22 @@ async def prepare_microvm(call: Call, body: PrepareBody | None = None) -> Respon
     return with_progress(prepare)
 
 
+@routes.add(
+    "POST", ENGINES + "/container/prepare", acts(Scope.PROJECT, "engine.prepare"), streams=NDJSON
+)
+async def prepare_pausing(call: Call) -> Response:
+    """Fetch CRIU if need be, and prove that it can save and restore a container on this machine.
+
+    It streams as an image's pull does, and ends with `engines`.
+    """
+
+    async def prepare(progress: Progress) -> Json:
+        await call.plane.engines.prove_pausing(call.project, progress)
+        return {"engines": _engines(call)}
+
+    return with_progress(prepare)
+
+
 def _engines(call: CallContext) -> list[Engine]:
     settings, engines = call.plane.settings.engine, []
     choice = settings.of(call.project)
@@ -76,5 +96,10 @@ def _engines(call: CallContext) -> list[Engine]:
         if name == "microvm":
             report = call.plane.engines.microvm_report()
             ready = report.accelerator in (("kvm", "emulation") if settings.emulation else ("kvm",))
-        engines.append(Engine.of(report, name=name, default=name == choice.default, ready=ready))
+        is_prepared = ready if name == "microvm" else call.plane.engines.has_criu
+        pausing = "off" if not choice.pausing else "prepared" if is_prepared else "unprepared"
+        is_default = name == choice.default
+        engines.append(
+            Engine.of(report, name=name, default=is_default, ready=ready, pausing=pausing)
+        )
     return engines

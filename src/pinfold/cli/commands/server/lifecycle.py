@@ -36,6 +36,9 @@ def setup(
     try_kvm: Annotated[
         bool, option("--try-kvm", "Try KVM without asking, even if that may take the machine down.")
     ] = False,
+    pausing: Annotated[
+        bool, option("--pausing", "Also fetch CRIU, and prove that containers can pause.")
+    ] = False,
     as_service: Annotated[
         bool, option("--service", "Install a systemd unit, to run the server now and at each boot.")
     ] = False,
@@ -51,6 +54,7 @@ def setup(
         rebuild_images=rebuild_images,
         microvm=engine == "microvm",
         try_kvm=try_kvm,
+        pausing=pausing,
         as_service=as_service,
     )
 
