@@ -35,6 +35,8 @@ from pinfold.control.network.egress import Egress
 from pinfold.control.network.host_network import load_host_network
 from pinfold.control.network.previews import Previews
 from pinfold.control.network.registries import Registries
+from pinfold.control.network.subscription_store import SubscriptionStore
+from pinfold.control.network.subscriptions import Subscriptions
 from pinfold.control.sandboxes.commit import Committer
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.sandboxes.creation import SandboxCreator
@@ -130,7 +132,14 @@ class ControlPlane:
         self.admission = admission = Admission(settings, host.envelope, quotas, shortage)
         self._reclaimer = reclaimer = Reclaimer(catalog, host.volumes, background)
         stack.push_async_callback(reclaimer.drain)
-        self.egress = egress = Egress(home, catalog, vault, host.network, host_network)
+        self.subscriptions = subscriptions = Subscriptions(
+            SubscriptionStore(home / "subscriptions", vault),
+            host.network,
+            "".join(host_network.extra_cas),
+        )
+        stack.push_async_callback(subscriptions.close)
+        egress = Egress(home, catalog, vault, host.network, host_network, subscriptions)
+        self.egress = egress
         pool = Pool(settings, usual_size, catalog, host, reclaimer, admission, egress, background)
         self.images = images = Images(
             catalog, host, reclaimer, quotas, background, pool.give_up_image
@@ -308,6 +317,7 @@ class ControlPlane:
         background.repeat(admission.enforce_capacity, 1, at_once=True)
         background.repeat(self.activity.sample_usage, INTERVAL_MS / SECOND_MS, at_once=True)
         background.repeat(self.tokens.end_expired_requests, 1)
+        background.repeat(subscriptions.write_unsaved, 1)
         background.repeat(self.tokens.prune, 60, at_once=True)
         background.repeat(self.retention.announce_expiries, 60)
         background.repeat(self.retention.collect, 600)

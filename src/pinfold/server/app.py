@@ -20,6 +20,7 @@ from pinfold.server.api import (
     services,
     sessions,
     ssh,
+    subscriptions,
     tokens,
     users,
 )
@@ -49,6 +50,7 @@ _RESOURCES = (
     drive_files,
     engines,
     network,
+    subscriptions,
     images,
     builds,
     usage,

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.network import apt_mirrors, etc_files, trust
 from pinfold.control.network.host_network import mirror_variables
+from pinfold.control.network.subscriptions import Subscriptions
 from pinfold.control.vault import Vault, load_key
 from pinfold.host.guest.files import Files
 from pinfold.host.guest.link import Guest
@@ -61,6 +62,7 @@ class Egress:
     _vault: Vault
     _network: Network
     _host_network: HostNetwork
+    _subscriptions: Subscriptions
 
     def __post_init__(self) -> None:
         self.variables = etc_files.variables(self._host_network)
@@ -145,6 +147,7 @@ class Egress:
         policy = with_secrets(sandbox.config.network, vault.open)
         policy = merged(first, policy) if first else policy
         policy = self._with_mirror_logins(merged(policy, last) if last else policy)
+        policy = self._subscriptions.brokered(sandbox.project, policy)
         rules = [rule for domain in policy.domains for rule in domain.rules]
         share = sandbox.config.resources.memory_mib * MIB // 2
         buffers = min(max(share, _LEAST_BUFFERS), _MOST_BUFFERS)

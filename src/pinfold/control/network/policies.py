@@ -5,6 +5,7 @@ import dataclasses
 from pinfold.host.network import normalise_cidr, normalise_domain
 from pinfold.host.network.broker import check_rule
 from pinfold.model.egress.policy import Domain, Policy
+from pinfold.model.egress.subscriptions import ISSUER_AT
 from pinfold.model.errors import InvalidRequestError
 
 MAX_DOMAINS = 1000
@@ -16,8 +17,11 @@ def checked_policy(policy: Policy) -> Policy:
     """Return a policy with its names and ranges in normal form, or refuse it."""
     check_size(policy)
     try:
-        for rule in (rule for domain in policy.domains for rule in domain.rules):
+        for domain, rule in ((each, rule) for each in policy.domains for rule in each.rules):
             check_rule(rule)
+            if rule.subscription and normalise_domain(domain.pattern) not in ISSUER_AT:
+                hosts = " or ".join(ISSUER_AT)
+                raise InvalidRequestError(f"A subscription is added only at {hosts}.")
         return dataclasses.replace(
             policy,
             domains=tuple(Domain(normalise_domain(d.pattern), d.rules) for d in policy.domains),

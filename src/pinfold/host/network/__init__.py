@@ -7,6 +7,7 @@ The server, as root, wires a session to sockets in a namespace that leads nowher
 from pinfold.host.network.patterns import normalise_cidr, normalise_domain
 from pinfold.host.network.settings import (
     HOST_ALIAS,
+    AccessToken,
     Limits,
     NetworkOptions,
     SessionNetwork,
@@ -18,6 +19,7 @@ from pinfold.model.egress.places import NAMESERVER
 __all__ = [
     "HOST_ALIAS",
     "NAMESERVER",
+    "AccessToken",
     "Limits",
     "Network",
     "NetworkOptions",

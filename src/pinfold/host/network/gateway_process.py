@@ -25,6 +25,8 @@ _INHERITED_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_C
 
 HeldListener = Callable[[dict[str, int]], None]
 """A callback that is told how many bytes the gateway reports holding for each session."""
+TokenListener = Callable[[str, int | None], None]
+"""A callback that is told which subscription's token is wanted, and which one was refused."""
 
 
 class GatewayLostError(UnavailableError):
@@ -40,6 +42,7 @@ class GatewayProcess:
         self.sessions: set[str] = set()
         """The names of the sessions that have been handed to this gateway."""
         self.lost = asyncio.Event()
+        self.on_token_wanted: TokenListener = lambda key, refused: None
         self._on_held = on_held
         self._directory = directory
         self._process = process
@@ -149,7 +152,15 @@ class GatewayProcess:
         await self._process.end()
 
     def _on_reply(self, reply: Message, fds: list[int]) -> None:
+        # Only the answer to `dial` has a descriptor. Its socket closes itself if nobody takes it.
+        if len(fds) == 1 and "number" in reply:
+            with contextlib.suppress(OSError):
+                reply["result"] = socket.socket(fileno=fds[0])
+                os.set_inheritable(fds.pop(), False)
         close_all(fds)
+        if isinstance(wanted := reply.get("token_wanted"), str):
+            refused = reply.get("refused")
+            self.on_token_wanted(wanted, refused if isinstance(refused, int) else None)
         if "held" in reply:
             held = reply["held"] if isinstance(reply["held"], dict) else {}
             ours = {name: held[name] for name in self.sessions & held.keys()}

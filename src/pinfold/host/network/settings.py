@@ -65,6 +65,25 @@ DENY_ALL = SessionNetwork(Policy("deny-all"))
 
 
 @dataclass(frozen=True, slots=True)
+class AccessToken:
+    """This is what the gateway knows of a subscription. One that is gone has no `secret`."""
+
+    key: str
+    """The project and the subscription's name, with a slash between, as rules give them."""
+    host: str = ""
+    secret: str = field(default="", repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """The headers that go with the token. They are not secret."""
+    issued_at: int = 0
+    renew_at: int = 0
+    """When a request should first ask the server for a newer token."""
+    expires_at: int = 0
+    problem: str = ""
+    """Why there is no newer token, in words for the agent's user."""
+    has_ended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Summary:
     """A summary is a session's connection log, with its traffic in total."""
 

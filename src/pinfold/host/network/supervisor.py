@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import socket
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,8 +14,8 @@ from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.network import patterns, protocol
-from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess
-from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
+from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess, TokenListener
+from pinfold.host.network.settings import AccessToken, NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import wire
 from pinfold.host.worker import Worker, shared
 from pinfold.model.egress.policy import Connection
@@ -63,6 +64,7 @@ class Network:
     _gateway: GatewayProcess = field(init=False)
 
     def __post_init__(self) -> None:
+        self._on_token_wanted: TokenListener = lambda key, refused: None
         self._sessions: dict[str, _Session] = {}
         self._replaced = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -109,6 +111,22 @@ class Network:
         if session not in self._sessions:
             raise UnavailableError(f"The session {session} has no network. It may have stopped.")
         await self._establish(self._sessions[session], settings)
+
+    def listen_for_tokens(self, listener: TokenListener) -> None:
+        """Say who answers the gateway's requests for tokens, with `give_token`."""
+        self._on_token_wanted = self._gateway.on_token_wanted = listener
+        self._gateway.tell("ask_again")
+
+    def give_token(self, token: AccessToken, *, is_answer: bool) -> None:
+        """Tell the gateway of a subscription's token. A gateway that misses this asks for it."""
+        self._gateway.tell("token", token=token, is_answer=is_answer)
+
+    async def dial(self, host: str, port: int) -> socket.socket:
+        """Connect the server as a sandbox would be: by the same resolvers, proxy and guard."""
+        result = await (await self._live_gateway()).call("dial", host=host, port=port)
+        if not isinstance(result, socket.socket):
+            raise UnavailableError(str(result))
+        return result
 
     async def connections(self, session: str) -> list[Connection]:
         """Return a session's connection log, oldest first. It is lost if the gateway dies."""
@@ -202,6 +220,7 @@ class Network:
         """Switch to the `adopted` gateway, or start a new one, and limit its memory."""
         gateway = adopted or GatewayProcess.start(self._run_dir, self._uid, self._note_held)
         await gateway.confine(self._cgroup)
+        gateway.on_token_wanted = self._on_token_wanted
         self._gateway = gateway
         self._send_options()
         self._replaced.set()

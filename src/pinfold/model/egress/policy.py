@@ -54,6 +54,8 @@ class Rule:
     reply: Reply | None = None
     tls_port: int | None = None
     """If set, the rule exists only for TLS connections to this port."""
+    subscription: str | None = None
+    """The stored login whose access token is set, for a rule whose `headers` are empty."""
 
     @property
     def diverts(self) -> bool:

@@ -26,6 +26,7 @@ class Secret:
         self._domain = domain
         self._headers = headers
         self._matches = matches
+        self._subscription: str | None = None
 
     @staticmethod
     def header(
@@ -86,7 +87,7 @@ class Secret:
         return Secret(urlsplit(url).hostname or "", rule.headers, [match])
 
     def __repr__(self) -> str:
-        return f"<Secret {', '.join(self._headers)} for {self._domain}>"
+        return f"<Secret {self._subscription or ', '.join(self._headers)} for {self._domain}>"
 
 
 def secret_rules(secrets: Sequence[Secret]) -> dict[str, list[Json]]:
@@ -102,7 +103,7 @@ def secret_rules(secrets: Sequence[Secret]) -> dict[str, list[Json]]:
             if headers is None:
                 rules.append((match, headers := {}))
             headers |= secret._headers
-    return {
+    by_domain: dict[str, list[Json]] = {
         domain: [
             present(match=match or None, transform=[{"headers": headers}])
             # A rule with no conditions would hide all that follow it.
@@ -110,6 +111,10 @@ def secret_rules(secrets: Sequence[Secret]) -> dict[str, list[Json]]:
         ]
         for domain, rules in shared.items()
     }
+    for secret in secrets:
+        if secret._subscription:
+            by_domain[secret._domain].insert(0, {"subscription": secret._subscription})
+    return by_domain
 
 
 def _checked(value: str) -> str:

@@ -16,10 +16,12 @@ from pinfold.model.egress.policy import (
     Rule,
 )
 from pinfold.model.egress.presets import PRESETS
+from pinfold.model.egress.subscriptions import NAME_PATTERN
 from pinfold.server.routing.answers import Json, Reader, Shape
-from pinfold.server.routing.fields import Body
+from pinfold.server.routing.fields import Body, matching
 
 _Short = Annotated[str, Field(max_length=300)]
+SubscriptionName = Annotated[str, matching(NAME_PATTERN, "use a name like codex.a1b2")]
 _RULE_FIELDS = ("injection_rules", "forward_rules", "response_rules")
 _SHOWN_RULES = tuple(map(to_camel, _RULE_FIELDS))
 
@@ -80,6 +82,14 @@ class RuleBody(_Strict):
     transform: list[TransformBody] | None = None
     forward_url: str | None = Field(default=None, alias="forwardURL")
     response: ResponseBody | None = None
+    subscription: SubscriptionName | None = None
+    """A stored login to add to an agent's calls, at its provider's host. Set no other field."""
+
+    @model_validator(mode="after")
+    def _subscription_alone(self) -> "RuleBody":
+        if self.subscription and len(self.model_dump(exclude_none=True)) > 1:
+            raise ValueError("a rule with a subscription takes no other field")
+        return self
 
 
 class SubnetsBody(_Strict):
@@ -155,6 +165,8 @@ def _matcher(body: MatcherBody | None) -> Matcher | None:
 
 
 def _rule(body: RuleBody) -> Rule:
+    if body.subscription:
+        return Rule(headers={}, subscription=body.subscription)
     match = headers = reply = None
     if wanted := body.match:
         path, methods = _matcher(wanted.path), tuple(wanted.method or ())
@@ -192,6 +204,9 @@ class NetworkPolicy(Shape[Policy]):
                     kind, action = "response_rules", {"statusCode": rule.reply.status}
                 elif rule.forward_url:
                     kind, action = "forward_rules", {"forwardURL": rule.forward_url}
+                elif rule.subscription:
+                    named = {"headerNames": ["Authorization"], "subscription": rule.subscription}
+                    kind, action = "injection_rules", named
                 else:
                     kind, action = "injection_rules", {"headerNames": [*(rule.headers or ())]}
                 if match := rule.match and _present_match(rule.match):

@@ -117,7 +117,8 @@ class Auditor:
         if "/images" in route or route.endswith("/builds"):
             return _plain(dict(_query(self._scope)).get("name")), None
         if (named := _plain(given.get("name"))) is None:
-            return _plain(given.get("snapshot_id") or given.get("token_id")), None
+            other = given.get("snapshot_id") or given.get("token_id") or given.get("subscription")
+            return _plain(other), None
         if "/drives/" not in route:
             return named, named
         with contextlib.suppress(NotFoundError):

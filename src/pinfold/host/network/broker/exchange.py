@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from hpack import NeverIndexedHeaderTuple
 
 from pinfold.host.network.broker import limits
+from pinfold.host.network.broker.access_tokens import AccessTokens
 from pinfold.host.network.broker.keys import Signer
 from pinfold.host.network.broker.lfs import Tickets, Transfer
 from pinfold.host.network.broker.messages import (
@@ -41,6 +42,7 @@ from pinfold.host.network.broker.rules import (
 from pinfold.host.network.broker.upstream import Dial, Upstream
 from pinfold.host.network.broker.wire import Meter, TimeSlice
 from pinfold.host.network.buffers import ConnectionAccount
+from pinfold.host.network.settings import AccessToken
 from pinfold.model.egress.policy import Reply, Rule
 
 # With these headers a front end may hand the request, secret and all, to another of its tenants.
@@ -70,12 +72,14 @@ class Exchanges:
     _signer: Signer
     _ticket_key: str
     _extra_ca_pem: str
+    _tokens: AccessTokens
 
     def __post_init__(self) -> None:
         self._upstreams: dict[Origin, Upstream] = {}
         self._lfs_origins: set[Origin] = set()
         self._time_slice = TimeSlice(self._account.client.busy_connections)
-        self._secrets = secrets_of(self._rules)
+        self._fixed_secrets = secrets_of(self._rules)
+        self._subscriptions = {rule.subscription for rule in self._rules if rule.subscription}
         self._tickets = Tickets(self._ticket_key, self._origin, self._rules, self._account)
 
     @asynccontextmanager
@@ -98,6 +102,8 @@ class Exchanges:
             exchange = self._forward(origin, request, rule.forward_url)
         elif transfer:
             exchange = self._transfer(transfer, request, rule.headers or {})
+        elif rule.subscription:
+            exchange = self._tokens.send(rule.subscription, self._origin.host, request, self._as)
         elif rule.headers:
             send = functools.partial(self._tickets.issuing, self._upstream(self._origin))
             exchange = _redacted(
@@ -117,6 +123,26 @@ class Exchanges:
     def abort(self) -> None:
         for upstream in self._upstreams.values():
             upstream.abort()
+
+    @property
+    def _secrets(self) -> Secrets:
+        """The secrets to mask, which include each subscription's present token."""
+        tokens = [token for key in self._subscriptions if (token := self._tokens.get(key))]
+        if not tokens:
+            return self._fixed_secrets
+        return secrets_of([*self._rules, *(Rule(None, _bearer(token)) for token in tokens)])
+
+    def _as(self, token: AccessToken) -> Handler:
+        """Return what sends a request with a subscription's token, and with no other key."""
+
+        def send(request: Request) -> AbstractAsyncContextManager[Response]:
+            request.headers = without(request.headers, (b"x-api-key",))
+            request = self._inject(self._origin, request, {**token.headers, **_bearer(token)})
+            sent = secrets_of([Rule(None, _bearer(token))])
+            secrets = Secrets(self._secrets.literals | sent.literals)
+            return _redacted(self._upstream(self._origin), request, secrets)
+
+        return send
 
     def _rules_of(self, origin: Origin) -> Sequence[Rule]:
         """Return the rules for a host that a forge has named, which the policy must allow too."""
@@ -185,6 +211,10 @@ class Exchanges:
                 origin, self._dial, self._account, self._extra_ca_pem
             )
         return self._upstreams[origin].exchange
+
+
+def _bearer(token: AccessToken) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token.secret}"}
 
 
 def _redacted(

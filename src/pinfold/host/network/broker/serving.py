@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 
 from pinfold.host.network.broker import limits
+from pinfold.host.network.broker.access_tokens import AccessTokens
 from pinfold.host.network.broker.exchange import Exchanges, RulesFor
 from pinfold.host.network.broker.http1 import Http1Server
 from pinfold.host.network.broker.http2 import Http2Server
@@ -24,7 +25,10 @@ _GRACE_AFTER_LOSS = 1.0
 class Broker:
     """Serves the HTTP connections of one session. Keys are parsed when first needed."""
 
-    def __init__(self, settings: SessionNetwork, extra_ca_pem: str) -> None:
+    def __init__(
+        self, settings: SessionNetwork, extra_ca_pem: str, tokens: AccessTokens | None = None
+    ) -> None:
+        self._tokens = tokens or AccessTokens()
         self._authority = Authority(settings.ca_cert_pem or "", settings.ca_key_pem or "")
         self._signer = Signer(settings.identity, settings.signing_key_pem)
         self._ticket_key = settings.ca_key_pem or ""
@@ -67,6 +71,7 @@ class Broker:
                 self._signer,
                 self._ticket_key,
                 self._extra_ca_pem,
+                self._tokens,
             )
             try:
                 with suppress(OSError):

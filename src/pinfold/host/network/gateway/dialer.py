@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from pinfold.host.network import patterns
+from pinfold.host.network.broker.access_tokens import AccessTokens
 from pinfold.host.network.broker.serving import Broker
 from pinfold.host.network.buffers import GatewayBudget, SessionBudget
 from pinfold.host.network.gateway import sockets
@@ -27,7 +28,8 @@ _FIRST_TRY_SHARE = 1 / 3
 class Shared:
     """Holds what all sessions share: the operator's options, the guard and the memory budget."""
 
-    def __init__(self, on_measured: Callable[[], None]) -> None:
+    def __init__(self, on_measured: Callable[[], None], tokens: AccessTokens) -> None:
+        self.tokens = tokens
         self.live_sessions = 0
         self.pipe = Pipe()
         self.guard = Guard()
@@ -173,6 +175,17 @@ class Dialer:
     async def addresses(self, name: str) -> list[Address]:
         lookup, upstream = self.resolver.addresses, self.shared.upstream
         return await lookup(upstream, name, 4) or await lookup(upstream, name, 6)
+
+
+async def dial_for_server(shared: Shared, host: str, port: int) -> socket.socket | str:
+    """Open a connection for the server's own use, or return why that failed."""
+    dialer = Dialer(shared)
+    try:
+        return (await dialer.dial(host, port, Route(host, "the server")))[0]
+    except OSError as refusal:
+        return str(refusal)
+    finally:
+        dialer.budget.close()
 
 
 async def _open_tunnel(tunnel: socket.socket, proxy: Proxy, authority: str) -> None:

@@ -107,6 +107,9 @@ class Flow:
             sockets.reset_on_close(self._client, True)
         return True
 
+    def uses_subscription(self, key: str) -> bool:
+        return bool(self._route and any(rule.subscription == key for rule in self._route.rules))
+
     def _is_open(self) -> bool:
         return self._dialer.policy.is_open(self._destination)
 

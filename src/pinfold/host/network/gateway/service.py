@@ -7,10 +7,11 @@ import socket
 from typing import Any
 
 from pinfold.host.network import protocol
-from pinfold.host.network.gateway.dialer import Shared
+from pinfold.host.network.broker.access_tokens import AccessTokens
+from pinfold.host.network.gateway.dialer import Shared, dial_for_server
 from pinfold.host.network.gateway.session import GatewaySession
 from pinfold.host.network.protocol import VERSION, ControlConnection, Message, close_all
-from pinfold.host.network.settings import NetworkOptions, SessionNetwork, Summary
+from pinfold.host.network.settings import AccessToken, NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import Sockets
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class _Service:
         self._listener = listener
         self._server: ControlConnection | None = None
         self._sessions: dict[str, GatewaySession] = {}
-        self._shared = Shared(on_measured=self._report_soon)
+        self._shared = Shared(self._report_soon, AccessTokens(self._ask_for_token))
         self._reporting = False
         self._replies: set[asyncio.Task[None]] = set()
         listener.setblocking(False)
@@ -42,7 +43,7 @@ class _Service:
         """Replace the server's connection. Only root can connect, and a home has one server."""
         connection, _ = self._listener.accept()
         former = self._server
-        self._server = ControlConnection(connection, self._handle, self._finish_if_unneeded)
+        self._server = ControlConnection(connection, self._handle, self._lose_server)
         if former:
             former.close()
         self._report_soon()
@@ -60,6 +61,22 @@ class _Service:
         elif self._server:
             held = {name: each.held for name, each in self._sessions.items() if each.held}
             self._server.send({"held": held})
+
+    def _ask_for_token(self, key: str, refused: int | None) -> bool:
+        if self._server:
+            self._server.send({"token_wanted": key, "refused": refused})
+        return bool(self._server and not self._server.closed)
+
+    def _take_token(self, token: AccessToken, *, is_answer: bool) -> None:
+        was_known = self._shared.tokens.get(token.key)
+        self._shared.tokens.receive(token, is_answer=is_answer)
+        if was_known and not token.secret:  # An open WebSocket would outlast the login.
+            for session in self._sessions.values():
+                session.cut_subscription(token.key)
+
+    def _lose_server(self) -> None:
+        self._shared.tokens.lose_server()
+        self._finish_if_unneeded()
 
     def _finish_if_unneeded(self) -> None:
         if self._server and self._server.closed and not self._shared.live_sessions:
@@ -82,7 +99,11 @@ class _Service:
             return
 
         async def reply() -> None:
-            server.send({"number": number, "result": await result})
+            if isinstance(outcome := await result, socket.socket):
+                with outcome:
+                    server.send({"number": number}, [outcome.fileno()])
+            else:
+                server.send({"number": number, "result": outcome})
 
         task = asyncio.create_task(reply())
         self._replies.add(task)
@@ -103,6 +124,13 @@ class _Service:
             case "configure":
                 settings = protocol.decode(SessionNetwork, arguments["settings"])
                 return self._sessions[arguments["session"]].configure(settings)
+            case "token":
+                token = protocol.decode(AccessToken, arguments["token"])
+                return self._take_token(token, is_answer=arguments["is_answer"])
+            case "ask_again":
+                return self._shared.tokens.ask_again()
+            case "dial":
+                return dial_for_server(self._shared, arguments["host"], arguments["port"])
             case "summarise":
                 found = self._sessions.get(arguments["session"])
                 return found.summary() if found else Summary()

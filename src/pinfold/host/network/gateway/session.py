@@ -83,6 +83,11 @@ class GatewaySession:
         self._renew_broker()
         self._cut_forbidden()
 
+    def cut_subscription(self, key: str) -> None:
+        for task, flow in self._tasks.items():
+            if flow and flow.uses_subscription(key):
+                task.cancel()
+
     def summary(self) -> Summary:
         return self._log.summary()
 
@@ -123,7 +128,7 @@ class GatewaySession:
         if (keys, extra_ca_pem) != self._broker_inputs:
             assert settings.ca_cert_pem
             assert settings.ca_key_pem
-            self._dialer.broker = Broker(settings, extra_ca_pem)
+            self._dialer.broker = Broker(settings, extra_ca_pem, self._shared.tokens)
             self._broker_inputs = keys, extra_ca_pem
 
     def _cut_forbidden(self) -> list[asyncio.Task[None]]:
