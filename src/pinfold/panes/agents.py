@@ -53,7 +53,7 @@ class Agent:
     login_files: Sequence[str] = ()
     """The files in which `login` leaves the login, below the home directory."""
     login_hosts: Sequence[str] = ()
-    """The hosts that a login needs. Only a pane without a key may reach them."""
+    """The hosts that a login needs. Only a pane with no key or subscription may reach them."""
     settings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Directories below the home directory, with the names in each that hold a user's settings."""
     instructions: str | None = None
@@ -128,6 +128,7 @@ def _opencode(variables: Mapping[str, str], workspace: str) -> AgentDefaults:
 
 
 _ANTHROPIC_LOGIN = ("api.anthropic.com", "claude.ai", "platform.claude.com")
+_HEADLESS = "ChatGPT Pro/Plus (headless)"
 _OPENAI_LOGIN = ("api.openai.com", "auth.openai.com", "chatgpt.com")
 
 _AGENTS = (
@@ -169,7 +170,7 @@ _AGENTS = (
         resume=["opencode", "--continue"],
         prompt=[f"--prompt={PROMPT}"],
         keys=["ANTHROPIC_API_KEY", "OPENAI_API_KEY"],
-        login=["opencode", "auth", "login"],
+        login=[*("opencode", "auth", "login"), *("--provider", "openai", "--method", _HEADLESS)],
         login_files=[".local/share/opencode/auth.json"],
         login_hosts=(*_ANTHROPIC_LOGIN, *_OPENAI_LOGIN),
         settings={

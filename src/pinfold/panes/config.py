@@ -1,12 +1,12 @@
 """Adds to a project's configuration what a pane needs for its agent."""
 
-from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.protocol.work_marks import PANE_TAG
 from pinfold.model.units import parse_duration
 from pinfold.panes import launcher, personal
-from pinfold.panes.agents import PROVIDER_OF, Agent
-from pinfold.panes.credentials import Login, broker_keys
+from pinfold.panes.agents import Agent
+from pinfold.panes.credentials import broker_keys
+from pinfold.panes.logins import PaneLogin
 from pinfold.panes.pane import Choices
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.workspace.projects.config import ProjectConfig
@@ -35,8 +35,8 @@ class AgentConfig:
     def __init__(self, shared: ProjectConfig, choices: Choices, agent: Agent) -> None:
         self.agent, self.choices, self._shared = agent, choices, shared
         self.brokered = broker_keys(agent.keys)
-        login = Login(shared.state, shared.project, agent)
-        self.login = {} if self.brokered.secrets else login.files()
+        has_key = bool(self.brokered.secrets)
+        self.login = PaneLogin(shared.state, shared.project.root, agent, has_key=has_key)
         self.settings = personal.UserSettings()
         if self.choices.settings:
             self.settings = personal.agent_settings(agent)
@@ -44,20 +44,22 @@ class AgentConfig:
 
     def home_files(self) -> dict[str, bytes]:
         prepared = {path: text.encode() for path, text in self._defaults.files.items()}
-        return self.settings.files | prepared | self.login
+        return self.settings.files | prepared | self.login.home_files()
 
     def sandbox_options(self) -> SandboxSettings:
         """Return the options for a create or a fork. They replace any other agent's keys."""
         shared, agent, defaults = self._shared, self.agent, self._defaults
-        hosts = [*agent.allow]
-        if not self.brokered.secrets:
-            hosts += agent.login_hosts
-            hosts += [PROVIDERS[PROVIDER_OF[each]].host for each in agent.keys]
         arguments = [*defaults.arguments, *agent.args, *self.choices.args]
-        script = launcher.script(agent, arguments, shared.workspace, self.choices.directory)
+        script = launcher.script(
+            agent,
+            arguments,
+            shared.workspace,
+            self.choices.directory,
+            logs_in=self.login.is_per_pane,
+        )
         env = {**defaults.env, **shared.env, **self.brokered.variables, launcher.VARIABLE: script}
-        return shared.sandbox_options(*hosts) | {
-            "secrets": [*self.brokered.secrets, *shared.secrets],
+        return shared.sandbox_options(*agent.allow, *self.login.hosts) | {
+            "secrets": [*self.brokered.secrets, *self.login.secrets, *shared.secrets],
             "env": env,
             "private_previews": shared.settings.get("private_previews") is not False,
             "timeout": _idle(self.choices, shared),

@@ -20,10 +20,18 @@ def first_start(prompt_arguments: Sequence[str]) -> list[str]:
     return [*_RUN, "start", *prompt_arguments]
 
 
-def script(agent: Agent, arguments: Sequence[str], workspace: str, directory: str) -> str:
-    """Write the script, which runs the agent in `directory`, relative to the workspace."""
+def script(
+    agent: Agent, arguments: Sequence[str], workspace: str, directory: str, *, logs_in: bool
+) -> str:
+    """Write the script, which runs the agent in `directory`, relative to the workspace.
+
+    With `logs_in`, it first runs the agent's login, unless that has left one of its files.
+    """
     start = shlex.quote(f"{workspace}/{directory}")
     lines = [ON_PATH, f"cd {start} 2>/dev/null || cd {shlex.quote(workspace)}"]
+    if logs_in and agent.login:
+        present = [f'[ -e "$HOME"/{shlex.quote(path)} ]' for path in agent.login_files]
+        lines.append(" || ".join([*present, shlex.join(agent.login), "exit"]))
     if agent.resume:
         # If the resume fails quickly, and not by a signal, there is no conversation: start afresh.
         lines += [

@@ -11,6 +11,7 @@ from pinfold.panes.agents import BUILT_IN
 from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.projects.store import LocalStore
 from tests.support.models import Call, Reply, ScriptedModel
+from tests.support.subscriptions import Providers, holders
 from tests.support.tmux import settles
 from tests.system.panes.developer import sh
 
@@ -93,3 +94,51 @@ def test_an_agent_edits_a_file_through_the_brokered_key(name, archive, online, o
     dev.window("attach", "real").shows("now end in four")
     dev.pane("apply", "--yes", "real")
     assert (dev.root / "notes.txt").read_text().endswith("three\nfour\n")
+
+
+@pytest.mark.parametrize("name", FIRST_SCREENS)
+def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, archive, online, online_dev):
+    dev = online_dev
+    if not list(pinfold.Drive.list(prefix=archive.stem, client=dev.client)):
+        pinfold.Drive.import_archive(archive, name=archive.stem, client=dev.client)
+
+    def log_in():
+        window = dev.window("login", name)
+        if name == "claude":
+            window.shows("Paste code")
+            window.keys("code#state", "Enter")
+        assert f"Panes of {name} use this login" in window.ended(0)
+        return providers.grants[-1]
+
+    def start(pane):
+        window = dev.window("start", "-y", "-a", name, "--name", pane, f"--prompt=ping-{pane}")
+        window.shows(f"pong-{pane}")
+        return window
+
+    def ask(window, word, answer=None):
+        window.keys("-l", f"ping-{word}")
+        window.shows(f"ping-{word}")
+        window.keys("Enter")
+        print(window.shows(answer or f"pong-{word}"))
+
+    def restart(pane):
+        """Codex keeps a WebSocket open, whose token is checked only when it opens."""
+        dev.pane("stop", pane)
+        (window := dev.window("attach", pane)).shows(f"pong-{pane}")
+        return window
+
+    with Providers(online.internet) as providers:
+        grant = log_in()
+        first = start("first")
+        grant.access = "expired"
+        start("second")
+        ask(first, "again")
+        ask(restart("first"), "later")
+        assert len(providers.refreshes) == 1
+        assert [holders(providers, each) for each in dev.sandboxes()] == ["", ""]
+
+        grant.is_revoked = True
+        ask(second := restart("second"), "revoked", f"pinfold pane login {name}")
+        log_in()
+        ask(second, "healed")
+        print({(r["method"], r["path"].split("?")[0]) for r in online.internet.requests})

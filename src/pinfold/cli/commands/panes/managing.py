@@ -14,7 +14,7 @@ from pinfold.cli.output.hints import mention_ending
 from pinfold.cli.output.outcome import for_each
 from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
-from pinfold.panes import launcher
+from pinfold.panes import launcher, logins
 from pinfold.panes.pane import TERMINAL, Pane, find_pane, list_panes
 from pinfold.sdk.terminals.terminal import Terminal
 from pinfold.workspace.projects.store import LocalStore
@@ -115,6 +115,7 @@ def confirm_deletion(pane: Pane, *, yes: bool, force: bool) -> bool:
 def launch_agent(pane: Pane, argv: list[str]) -> Terminal:
     """Start the agent in a terminal. The sandbox stops after a `timeout` with the terminal idle."""
     sandbox = pane.sandbox
+    logins.bring_up_to_date(LocalStore(), connect(), pane.agent, sandbox)
     return start_terminal(sandbox, argv, name=TERMINAL, keep_alive=sandbox.info.timeout)
 
 

@@ -49,6 +49,8 @@ class Preparation:
     @contextmanager
     def making(self, *, yes: bool) -> Iterator[PaneMaker]:
         """Show what the agents get and what would be uploaded, ask, and yield a `PaneMaker`."""
+        for config in self.configs:
+            config.login.look_up(self.shared.client)
         for config in {config.agent.name: config for config in self.configs}.values():
             for line in _describe(config):
                 print_stderr(printable(line))
@@ -63,11 +65,7 @@ def _describe(config: AgentConfig) -> Iterator[str]:
     agent = config.agent
     for variable, host in config.brokered.hosts.items():
         yield f"{agent.name} uses {variable} at {host}. The key stays outside the sandbox."
-    if config.login:
-        yield f"{agent.name} gets a copy of your login, which code in the sandbox can read."
-    elif agent.keys and not config.brokered.hosts:
-        login = f", or run `pinfold pane login {agent.name}`" if agent.login else ""
-        yield f"{agent.name} has no key. For later panes, set {' or '.join(agent.keys)}{login}."
+    yield from config.login.notices()
     if config.settings.files or config.settings.held_back:
         yield f"Your settings for {agent.name}:"
         yield from (f"  ~/{path}" for path in config.settings.files)

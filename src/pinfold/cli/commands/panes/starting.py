@@ -1,4 +1,4 @@
-"""Defines the `pane` group, with the commands that make panes and the `login` for them."""
+"""Defines the `pane` group, with the commands that make panes."""
 
 import dataclasses
 import re
@@ -8,26 +8,21 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from pinfold.cli.changes.options import Force, Trust, UploadFlags, YesUnlessUnapplied
-from pinfold.cli.changes.projects import obtain_consent, provisioning
 from pinfold.cli.commands.panes import managing, reviewing, tmux
+from pinfold.cli.commands.panes.login import login
 from pinfold.cli.commands.panes.preparing import Preparation, choices_of
 from pinfold.cli.connect import connect
-from pinfold.cli.foreground.terminal import attach_and_report, start_terminal
 from pinfold.cli.options.declare import Group, argument, option, without
 from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags
 from pinfold.cli.options.terminal import AttachFlags
-from pinfold.cli.output.display import notify
-from pinfold.cli.output.failed_output import showing_failed_output
 from pinfold.cli.output.hints import mention_previews
 from pinfold.cli.output.outcome import UsageError
-from pinfold.model.errors import ConflictError, NotFoundError, PinfoldError
+from pinfold.model.errors import ConflictError, NotFoundError
 from pinfold.panes import launcher
 from pinfold.panes.agents import DEFAULT_AGENT
-from pinfold.panes.credentials import Login
-from pinfold.panes.custom_agents import find_agent, requests_of
+from pinfold.panes.custom_agents import find_agent
 from pinfold.panes.pane import Choices, Pane, find_pane
 from pinfold.panes.provision import PaneRequest, name_after
-from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.projects.file import Project, load_project
 from pinfold.workspace.projects.store import LocalStore
 from pinfold.workspace.transfer import repository_root
@@ -157,41 +152,6 @@ def replace(
     with preparation.making(yes=yes) as maker:
         pane = maker.replace(old, preparation.configs[0], may_lose_work=may_lose_work)
     return _open(pane, launcher.first_start([]), None if detach else attach)
-
-
-def login(
-    agent: Annotated[str, argument("AGENT", f"The agent: {_AGENTS}")],
-    forget: Annotated[bool, option("--forget", "Give later panes no login.")] = False,
-    trust: Trust = False,
-) -> None:
-    """Log in to a subscription once, for all later panes. Code in a pane can read the login."""
-    state, project = LocalStore(), load_project(repository_root("."))
-    chosen = find_agent(project, agent)
-    stored = Login(state, project, chosen)
-    if forget:
-        stored.forget()
-        notify(f"Later panes get no login for {agent}. Those that have one keep it.")
-        return
-    stored.require_supported()
-    client, environment = connect(), ProjectEnvironment(None)
-    if chosen.is_custom and project.definition:
-        environment = _built(Preparation(project, [chosen], Choices(), trust=trust))
-    elif chosen.is_custom:  # A built-in agent's login serves all projects, so none has a say in it.
-        obtain_consent(project, requests_of([chosen]), trust=trust)
-        environment = ProjectEnvironment(project.image)
-    with (
-        showing_failed_output(),
-        stored.login_sandbox(client, environment, notify) as (sandbox, argv),
-    ):
-        if attach_and_report(start_terminal(sandbox, argv), AttachFlags(), None):
-            raise PinfoldError(f"The login to {agent} failed. Nothing was kept.")
-        stored.keep(sandbox)
-    notify(f"Later panes of {agent} get this login, unless a key is set.")
-
-
-def _built(preparation: Preparation) -> ProjectEnvironment:
-    with provisioning(preparation.shared, UploadFlags(), yes=False) as provisioner:
-        return provisioner.environment
 
 
 def _checked(name: str) -> str:
