@@ -71,11 +71,23 @@ class Grant:
         return json.dumps({"OPENAI_API_KEY": None, "tokens": tokens})
 
 
+class _Routes(dict):
+    """All of ChatGPT's back end needs a token."""
+
+    def __init__(self, routes, other):
+        super().__init__(routes)
+        self._other = other
+
+    def get(self, path):
+        return super().get(path, self._other if path.startswith("/backend-api/") else None)
+
+
 class Providers:
     def __init__(self, internet):
         self.grants, self.tokens = [], []
         self.refreshes = []
         """The body of each request for a refresh."""
+        self.refused = []
         self.calls = []
         """The headers of each call of a model that had a good token."""
         self.before_refresh = self.after_refresh = self.during_call = lambda: None
@@ -99,12 +111,11 @@ class Providers:
         }
 
     def __enter__(self):
-        self._internet.routes |= self._routes
+        self._internet.routes = _Routes(self._routes, self._guarded(_fixed({})))
         return self
 
     def __exit__(self, *_):
-        for path in self._routes:
-            del self._internet.routes[path]
+        self._internet.routes = {}
 
     def log_in(self, provider):
         self.grants.append(grant := Grant(provider))
@@ -153,6 +164,7 @@ class Providers:
             if request.headers["Authorization"] in good:
                 return answer(request)
             _body(request)
+            self.refused.append(request.path)
             return _json(request, 401, {"error": {"type": "authentication_error"}})
 
         return route

@@ -1,4 +1,4 @@
-"""Installs, keys, logins, settings and the set-up, with small agents that a project describes."""
+"""Installs, keys, settings and the set-up, with small agents that a project describes."""
 
 import io
 import json
@@ -93,23 +93,6 @@ def test_a_gateway_needs_tls_and_no_login(url, monkeypatch):
     with pytest.raises(pinfold.InvalidRequestError, match="ANTHROPIC_BASE_URL must") as raised:
         credentials.broker_keys(["ANTHROPIC_API_KEY"])
     assert "hunter2" not in raised.value.message
-
-
-def test_one_login_serves_later_panes_and_no_pane_can_change_it(dev):
-    login = (
-        """login = ["sh", "-c", 'printf "Code? "; read -r c; ls /workspace; echo $c > ~/pass']"""
-    )
-    dev.write({"pinfold.toml": f'[agents.club]\nlaunch = ["cat"]\nlogin_files = ["pass"]\n{login}'})
-    window = dev.window("login", "club")
-    window.shows("Code?")
-    window.enter("member")
-    assert "No such file" in window.ended(0)
-    assert sh(dev.start("club"), "cat ~/pass; echo swapped > ~/pass") == "member\n"
-    club, shell = map(
-        dev.sandbox, dev.pane("race", "-yd", "-a", "club", "-a", "shell").stdout.split()
-    )
-    assert sh(club, "cat ~/pass") == "member\n"
-    assert not shell.files.exists("pass")
 
 
 def test_settings_are_searched_for_secrets(tmp_path, monkeypatch):

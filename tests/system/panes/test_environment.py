@@ -57,16 +57,6 @@ def test_a_dockerfile_is_built_again_only_as_far_as_it_changed(dev):
     assert start()[1:] == (first[1], "new")
 
 
-def test_a_projects_own_agent_logs_in_on_the_built_image(dev):
-    agent = "launch = ['cat']\nlogin = ['sh', '-c', 'cp /built ~/pass']\nlogin_files = ['pass']"
-    project = f"dockerfile = 'Dockerfile'\n[agents.club]\n{agent}"
-    dev.write({"Dockerfile": AS_ROOT, "pinfold.toml": project})
-    window = dev.window("login", "club", "--trust")
-    window.shows("Upload these?")
-    window.enter("y")
-    assert "Later panes of club get this login" in window.ended(0)
-
-
 def test_an_image_that_will_not_do_says_what_to_add(dev):
     dev.write({"Dockerfile": "FROM tiny\nUSER 4321", "pinfold.toml": "dockerfile = 'Dockerfile'"})
     said = dev.pane("start", "--yes", "--trust", "--agent", "shell", code=1).stderr

@@ -54,10 +54,18 @@ def archive(name, start_server, monkeypatch, tmp_path):
     return path
 
 
+@pytest.fixture
+def installed(archive, online_dev):
+    drive = pinfold.Drive.import_archive(archive, name=archive.stem, client=online_dev.client)
+    yield
+    for sandbox in online_dev.sandboxes():
+        sandbox.delete()
+    drive.delete()
+
+
 @pytest.mark.parametrize("name", FIRST_SCREENS)
-def test_an_agent_edits_a_file_through_the_brokered_key(name, archive, online, online_dev):
+def test_an_agent_edits_a_file_through_the_brokered_key(name, installed, online, online_dev):
     dev, model = online_dev, ScriptedModel(script, unique_ids=True)
-    pinfold.Drive.import_archive(archive, name=archive.stem, client=dev.client)
     online.internet.dns.add("models.test")
     url = f"https://models.test:{online.internet.serve(0, model.handle, tls=True)}"
     if name == "codex":
@@ -97,10 +105,8 @@ def test_an_agent_edits_a_file_through_the_brokered_key(name, archive, online, o
 
 
 @pytest.mark.parametrize("name", FIRST_SCREENS)
-def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, archive, online, online_dev):
+def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, installed, online, online_dev):
     dev = online_dev
-    if not list(pinfold.Drive.list(prefix=archive.stem, client=dev.client)):
-        pinfold.Drive.import_archive(archive, name=archive.stem, client=dev.client)
 
     def log_in():
         window = dev.window("login", name)
@@ -118,8 +124,9 @@ def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, archive, o
     def ask(window, word, answer=None):
         window.keys("-l", f"ping-{word}")
         window.shows(f"ping-{word}")
-        window.keys("Enter")
-        print(window.shows(answer or f"pong-{word}"))
+        # An agent that is still starting ignores the key.
+        wanted = answer or f"pong-{word}"
+        print(settles(lambda: (window.keys("Enter"), window.text())[1], lambda it: wanted in it))
 
     def restart(pane):
         """Codex keeps a WebSocket open, whose token is checked only when it opens."""
@@ -141,4 +148,5 @@ def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, archive, o
         ask(second := restart("second"), "revoked", f"pinfold pane login {name}")
         log_in()
         ask(second, "healed")
-        print({(r["method"], r["path"].split("?")[0]) for r in online.internet.requests})
+        print(providers.refused)
+        second.keys("F2"); import time; time.sleep(2); print(second.text())
