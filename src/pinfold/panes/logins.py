@@ -14,11 +14,12 @@ from pathlib import Path
 
 from pinfold.model.egress.presets import PROVIDERS
 from pinfold.model.egress.subscriptions import log_in_again
-from pinfold.model.errors import NotFoundError, TooLargeError
+from pinfold.model.errors import NotFoundError, PinfoldError, TooLargeError
 from pinfold.panes import installs
 from pinfold.panes.agents import BUILT_IN, PROVIDER_OF, Agent
 from pinfold.panes.credentials import PLACEHOLDER
 from pinfold.panes.login_files import LOGIN_FILES, Document, parsed
+from pinfold.panes.pane import list_panes
 from pinfold.sdk.network.policy import NetworkPolicy, combined
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.network.subscriptions import SubscriptionInfo, Subscriptions
@@ -109,6 +110,11 @@ class SharedLogin:
             files = {self._path: base64.b64encode(json.dumps(rest).encode()).decode()}
             moved = {"files": files if rest else {}, "copied": digest(login.refresh_token)}
             self._state.write("logins", self._agent.name, moved)
+        # A running agent would later spend its copy, which may end the login for all.
+        for pane in list_panes(self._state, self._client):
+            with suppress(PinfoldError):
+                if pane.agent == self._agent.name and pane.sandbox.info.status == "running":
+                    self.bring_up_to_date(pane.sandbox)
 
     def _stored(self) -> Document:
         return self._state.read("logins", self._agent.name) or {}

@@ -1,21 +1,22 @@
 """The server refreshes a subscription's login, and the gateway adds it to an agent's calls."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
-from tests.support.api import EXTRAS, refusal
+from pinfold.control.network.host_network import load_host_network, save_host_network
+from tests.support.api import EXTRAS, ApiError, refusal
 from tests.support.network import PROXY_LOGIN, PROXY_PORT, PUBLIC
-from tests.support.online import online_server
-from tests.support.probes import ALLOWED, curl
-from tests.support.server import eventually
-from tests.support.subscriptions import SCOPES, WORKSPACE, Providers
+from tests.support.probes import ALLOWED, curl, files_with
+from tests.support.server import Server, eventually
+from tests.support.subscriptions import SCOPES, WORKSPACE, Grant, Providers
 
 NAME = "codex.laptop"
 PATH = f"{EXTRAS}/subscriptions/{NAME}"
@@ -94,10 +95,8 @@ def test_no_token_is_in_an_echo_an_answer_or_the_home(online, providers, log_in,
     shown.append(refusal(online.api.request, "PUT", PATH, {"refreshToken": providers.tokens}).error)
     assert "subscription.save" in str(shown)
     assert not [token for token in providers.tokens if token in str(shown)]
-    places = [online.home / name for name in ("catalog", "logs", "output", "run", "subscriptions")]
-    search = ["grep", "-rlF", "-D", "skip", "-f", "-", *places]
-    found = subprocess.run(search, input="\n".join(providers.tokens), text=True, capture_output=True)
-    assert (found.returncode, found.stdout) == (1, "")
+    for name in ("catalog", "logs", "output", "run", "subscriptions"):
+        assert files_with(online.home / name, *providers.tokens) == []
 
 
 def test_the_token_goes_only_to_an_agents_calls(providers, log_in, box, internet):
@@ -223,7 +222,7 @@ def test_the_server_ends_before_the_providers_answer(online, providers, log_in, 
 
 
 def _listens(server):
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(httpx.TransportError, ApiError):
         return server.api.get(PATH)
     return False
 
@@ -243,10 +242,32 @@ def test_an_answer_that_the_disk_refuses_is_stored_later(online, providers, log_
     assert len(providers.refreshes) == 1
 
 
+def test_a_backup_leaves_logins_out_and_a_damaged_one_stops_nothing(start_server, tmp_path):
+    original, body = start_server(image=False), Grant("openai", "a" * 20, "r" * 20).body()
+    original.api.request("PUT", PATH, body)
+    original.cli("backup", tmp_path / "backup")
+    (copy := Server()).cli("restore", tmp_path / "backup")
+    try:
+        assert FIX in refusal(copy.start().api.get, PATH).message
+    finally:
+        copy.remove()
+
+    [path] = (original.home / "subscriptions").iterdir()
+    path.write_text("{")
+    original.restart()
+    assert FIX in refusal(original.api.get, PATH).message
+
+
 @pytest.mark.slow
-def test_a_refresh_goes_through_the_companys_proxy(internet, providers):
+def test_a_refresh_goes_through_the_companys_proxy(online, internet, providers, log_in, box):
+    found = load_host_network(online.home)
     proxy = f"http://{PROXY_LOGIN}@{PUBLIC}:{PROXY_PORT}"
-    with online_server(internet=internet, proxy=proxy) as server:
-        server.api.request("PUT", PATH, providers.log_in("openai").body(expires_in_s=EXPIRED))
-        assert call(server.api.create(image="default", networkPolicy=POLICY))[0] == 200
+    save_host_network(online.home, dataclasses.replace(found, proxy=proxy))
+    try:
+        online.restart()
+        log_in(expires_in_s=EXPIRED)
+        assert call(box)[0] == 200
+    finally:
+        save_host_network(online.home, found)
+        online.restart()
     assert len(internet.tunnels) == 2

@@ -17,7 +17,7 @@ CODEX = f"""#!/bin/sh
 [ "$1" = login ] || {{ echo started; exec cat; }}
 echo Signing in; ls /workspace; mkdir -p ~/.codex; read -r line; echo "$line" > ~/{AUTH}
 """
-CALL = "curl -sd '{\"input\": \"ping-a\"}' https://chatgpt.com/backend-api/codex/responses"
+CALL = 'curl -sd \'{"input": "ping-a"}\' https://chatgpt.com/backend-api/codex/responses'
 CLUB = """[agents.club]
 launch = ["sh", "-c", "echo as $(cat ~/pass); exec cat"]
 login = ["sh", "-c", 'printf "Code? "; read -r code; echo $code > ~/pass']
@@ -71,23 +71,22 @@ def test_one_panes_refresh_logs_no_other_out(online_dev, providers):
 
 def test_a_login_of_the_release_moves_to_the_server_and_out_of_its_panes(online_dev, providers):
     dev, grant = online_dev, providers.log_in("openai")
-    names = dev.pane("race", "-yd", "-a", "codex", "-a", "codex").stdout.split()
-    old, own = map(dev.sandbox, names)
+    names = dev.pane("race", "-yd", *["-a", "codex"] * 3).stdout.split()
+    running, stopped, own = map(dev.sandbox, names)
     store_as_the_release_did(dev, "codex", AUTH, grant.codex_file())
-    for sandbox, login in ((old, grant), (own, providers.log_in("openai"))):
+    for sandbox, login in ((running, grant), (stopped, grant), (own, providers.log_in("openai"))):
         sandbox.run(f"mkdir ~/.codex; cat > ~/{AUTH}", shell=True, stdin=login.codex_file())
+    stopped.stop()
 
     new = dev.start("codex")
     grant.access = "expired"
     assert "pong-a" in sh(new, f"{CALL} --retry 1")
     assert json.loads((dev.state / "logins/codex.json").read_text())["files"] == {}
 
-    for name in names:
-        dev.pane("stop", name)
-        dev.window("attach", name).shows("started")
-    old, own = map(dev.sandbox, names)
-    assert "pong-a" in sh(old, CALL)
-    assert holders(providers, old) == ""
+    dev.window("attach", stopped.name).shows("started")
+    for sandbox in (running, dev.sandbox(stopped.name)):
+        assert "pong-a" in sh(sandbox, CALL)
+        assert holders(providers, sandbox) == ""
     assert AUTH in holders(providers, own)
     assert "pong-a" not in sh(own, CALL)
 

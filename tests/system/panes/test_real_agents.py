@@ -11,6 +11,7 @@ from pinfold.panes.agents import BUILT_IN
 from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.projects.store import LocalStore
 from tests.support.models import Call, Reply, ScriptedModel
+from tests.support.probes import files_with
 from tests.support.subscriptions import Providers, holders
 from tests.support.tmux import settles
 from tests.system.panes.developer import sh
@@ -105,7 +106,9 @@ def test_an_agent_edits_a_file_through_the_brokered_key(name, installed, online,
 
 
 @pytest.mark.parametrize("name", FIRST_SCREENS)
-def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, installed, online, online_dev):
+def test_panes_of_an_agent_share_a_subscription_that_none_holds(
+    name, installed, online, online_dev
+):
     dev = online_dev
 
     def log_in():
@@ -143,10 +146,15 @@ def test_panes_of_an_agent_share_a_subscription_that_none_holds(name, installed,
         ask(restart("first"), "later")
         assert len(providers.refreshes) == 1
         assert [holders(providers, each) for each in dev.sandboxes()] == ["", ""]
+        assert files_with(online.home, *providers.tokens) == []
 
         grant.is_revoked = True
         ask(second := restart("second"), "revoked", f"pinfold pane login {name}")
         log_in()
         ask(second, "healed")
         print(providers.refused)
-        second.keys("F2"); import time; time.sleep(2); print(second.text())
+        second.keys("F2")
+        import time
+
+        time.sleep(2)
+        print(second.text())

@@ -90,6 +90,10 @@ us. DELETE /X/sandboxes/{name}/services/{service}
 .s. POST   /X/sandboxes/{name}/preview-token
 ..r GET    /X/network/presets
 ..r GET    /X/network/jwks
+..r GET    /X/subscriptions
+..r GET    /X/subscriptions/{subscription}
+... PUT    /X/subscriptions/{subscription}
+... DELETE /X/subscriptions/{subscription}
 ..r GET    /B/snapshots
 ..r GET    /B/snapshots/tree
 ..r GET    /B/snapshots/{snapshot_id}

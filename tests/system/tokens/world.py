@@ -31,6 +31,8 @@ class World:
         idle = {"name": "idle", "command": "sleep", "args": ["777"]}
         coder.post(f"{EXTRAS}/sandboxes/{box.name}/services", idle)
         terminal = api.post(f"{box.extras_path}/terminals", {"command": "cat", "user": "coder"})
+        login = {"provider": "openai", "accessToken": "a" * 20, "refreshToken": "r" * 20}
+        api.request("PUT", f"{EXTRAS}/subscriptions/codex.spare", login | {"expiresAt": 0})
         self.ids = {
             "session_id": box.id,
             "command_id": box.run("true", user="coder").command["id"],
@@ -41,6 +43,7 @@ class World:
             "user": "spare",
             "group": "team",
             "service": "idle",
+            "subscription": "codex.spare",
             "port": PORT,
         }
 
