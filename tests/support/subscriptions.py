@@ -87,7 +87,6 @@ class Providers:
         self.grants, self.tokens = [], []
         self.refreshes = []
         """The body of each request for a refresh."""
-        self.refused = []
         self.calls = []
         """The headers of each call of a model that had a good token."""
         self.before_refresh = self.after_refresh = self.during_call = lambda: None
@@ -164,7 +163,6 @@ class Providers:
             if request.headers["Authorization"] in good:
                 return answer(request)
             _body(request)
-            self.refused.append(request.path)
             return _json(request, 401, {"error": {"type": "authentication_error"}})
 
         return route

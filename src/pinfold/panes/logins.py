@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pinfold.model.egress.presets import PROVIDERS
-from pinfold.model.egress.subscriptions import log_in_again
+from pinfold.model.egress.subscriptions import ISSUER_AT, log_in_again
 from pinfold.model.errors import NotFoundError, PinfoldError, TooLargeError
 from pinfold.panes import installs
 from pinfold.panes.agents import BUILT_IN, PROVIDER_OF, Agent
@@ -191,6 +191,18 @@ def stored_key(agent: Agent, root: Path) -> str:
 def bring_up_to_date(state: LocalStore, client: Client, agent: str, sandbox: Sandbox) -> None:
     if agent in LOGIN_FILES:
         SharedLogin(state, client, BUILT_IN[agent]).bring_up_to_date(sandbox)
+
+
+def failure_notice(agent: str, sandbox: Sandbox) -> str | None:
+    """Say if the login is why an agent may have exited. Codex does not, if it was starting."""
+    if agent not in LOGIN_FILES:
+        return None
+    with suppress(PinfoldError):
+        log, advice = sandbox.network.log(), log_in_again(agent)
+        details = [each.detail for each in log if each.host in ISSUER_AT and each.detail]
+        if details and advice in details[-1]:
+            return f"The login of {agent} no longer works. {advice}"
+    return None
 
 
 def _machine_id(state: LocalStore) -> str:

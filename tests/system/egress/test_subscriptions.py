@@ -148,7 +148,8 @@ def test_a_refresh_cuts_no_call_but_forgetting_the_login_does(online, providers,
         assert FIX in call(box)[1]
         assert len(providers.refreshes) == 1
 
-        log_in()
+        log_in().access = "ended early"  # A request with no body is sent again.
+        assert curl(box, "-f", "https://chatgpt.com/backend-api/codex/models").code == 0
         with held(providers, "during_call") as reach:
             slow = pool.submit(call, box)
             reach()

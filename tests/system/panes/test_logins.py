@@ -67,6 +67,9 @@ def test_one_panes_refresh_logs_no_other_out(online_dev, providers):
     assert "codex has no key" in dev.pane("start", "-yd", "-a", "codex", **elsewhere).stderr
     dev.pane("login", "--forget", "codex")
     assert "Run `pinfold pane login codex`" in sh(second, CALL)
+    (window := dev.window("attach", second.name)).shows("started")
+    window.keys("C-c")
+    window.shows("The login of codex no longer works. Run `pinfold pane login codex`")
 
 
 def test_a_login_of_the_release_moves_to_the_server_and_out_of_its_panes(online_dev, providers):

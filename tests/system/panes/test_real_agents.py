@@ -134,7 +134,8 @@ def test_panes_of_an_agent_share_a_subscription_that_none_holds(
     def restart(pane):
         """Codex keeps a WebSocket open, whose token is checked only when it opens."""
         dev.pane("stop", pane)
-        (window := dev.window("attach", pane)).shows(f"pong-{pane}")
+        window = dev.window("attach", pane)
+        settles(window.text, lambda screen: f"pong-{pane}" in screen or "tty restored" in screen)
         return window
 
     with Providers(online.internet) as providers:
@@ -149,12 +150,12 @@ def test_panes_of_an_agent_share_a_subscription_that_none_holds(
         assert files_with(online.home, *providers.tokens) == []
 
         grant.is_revoked = True
-        ask(second := restart("second"), "revoked", f"pinfold pane login {name}")
-        log_in()
+        second, fix = restart("second"), f"pinfold pane login {name}"
+        if name == "codex":  # It exits if it cannot look its workspace up.
+            assert fix in second.ended(1)
+            log_in()
+            second = restart("second")
+        else:
+            ask(second, "revoked", fix)
+            log_in()
         ask(second, "healed")
-        print(providers.refused)
-        second.keys("F2")
-        import time
-
-        time.sleep(2)
-        print(second.text())

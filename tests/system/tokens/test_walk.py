@@ -279,9 +279,10 @@ def test_another_project_cannot_tell_these_things_from_none(guarded, world):
         "/v1/drives/{name}",
         "/v2/sandboxes/drives/{name}",
         "/pinfold/v1/drives/{name}/import",
+        "/pinfold/v1/subscriptions/{subscription}",
     }
     for (method, template), status, text in walk(guarded, world, token):
-        if "{" in template and not (method == "POST" and template in makers):
+        if "{" in template and not (method in ("POST", "PUT") and template in makers):
             assert status == 404, (method, template)
         assert status < 500
         assert not [n for n in names if n in text and n not in world.path(template)], template

@@ -143,6 +143,8 @@ def attach_to_agent(pane: Pane, terminal: Terminal, flags: AttachFlags) -> int:
         raise NotFoundError(f"Pane {pane.name} was deleted or replaced.") from None
     command = terminal.info.command
     reason = command.exit_reason
+    if command.exit_code and (notice := logins.failure_notice(pane.agent, pane.sandbox)):
+        notify(notice)
     if command.exit_code is not None and (not reason or reason.code == "needs_microvm"):
         notify(f"`pinfold pane apply {pane.name}` takes its changes, and `{back}` resumes it.")
     return code

@@ -9,7 +9,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Callable
 
-from pinfold.host.network.broker.messages import FixedBody, Handler, Request, Response
+from pinfold.host.network.broker.messages import BrokerError, FixedBody, Handler, Request, Response
 from pinfold.host.network.settings import AccessToken
 from pinfold.model.egress.subscriptions import log_in_again
 from pinfold.model.units import now_ms
@@ -58,35 +58,48 @@ class AccessTokens:
 
     @contextlib.asynccontextmanager
     async def send(
-        self, key: str, host: str, request: Request, sender: Callable[[AccessToken], Handler]
+        self,
+        key: str,
+        host: str,
+        request: Request,
+        sender: Callable[[AccessToken], Handler],
+        note: Callable[[str], None],
     ) -> AsyncIterator[Response]:
-        """Send a request for `host` with a valid token, or answer with why there is none."""
+        """Send a request for `host` with a valid token, or answer and `note` why there is none."""
+        try:
+            token = await self._valid(key)
+            # A body is spent by the first try, so only the client can send that again.
+            for _ in range(1 if request.body else 2):
+                if token.host != host:
+                    raise _NoTokenError(_FINAL, f"This login is for {token.host}, not for {host}.")
+                async with sender(token)(request) as response:
+                    if response.status != 401:
+                        yield response
+                        return
+                token = await self._replacement(token)
+            raise _NoTokenError(_PASSING, "The login has just been renewed. Try again.")
+        except _NoTokenError as error:
+            note(str(error))
+            yield error.response()
+
+    async def _valid(self, key: str) -> AccessToken:
         token = self._known.get(key)
         if token is None or now_ms() >= token.renew_at:
             is_valid = token is not None and now_ms() < token.expires_at
             patience = _PATIENCE_WHILE_VALID_S if is_valid else _PATIENCE_S
             token = await self._renewed(key, None, patience) or self._known.get(key)
         if token is None or now_ms() >= token.expires_at:
-            yield _unusable(token)
-            return
-        if token.host != host:
-            yield _error(_FINAL, f"This login is for {token.host}, and not for {host}.")
-            return
-        async with sender(token)(request) as response:
-            if response.status != 401:
-                yield response
-                return
-        yield await self._after_refusal(token)
+            raise _unusable(token)
+        return token
 
-    async def _after_refusal(self, refused: AccessToken) -> Response:
-        """Have a refused token replaced. The body is spent, so the client must send it again."""
+    async def _replacement(self, refused: AccessToken) -> AccessToken:
         latest = await self._renewed(refused.key, refused.issued_at, _PATIENCE_S)
         if latest and latest.secret and latest.issued_at != refused.issued_at:
-            return _error(_PASSING, "The login has just been renewed. Try again.")
+            return latest
         if latest is None or latest.problem:
-            return _unusable(latest)
+            raise _unusable(latest)
         advice = log_in_again(refused.key.rpartition("/")[2])
-        return _error(_FINAL, f"{refused.host} refuses the login. {advice}")
+        raise _NoTokenError(_FINAL, f"{refused.host} refuses the login. {advice}")
 
     async def _renewed(self, key: str, refused: int | None, patience: float) -> AccessToken | None:
         """Return the server's answer, for which all requests share one question, or None."""
@@ -99,16 +112,19 @@ class AccessTokens:
         return asked.result() if asked.done() else None
 
 
-def _unusable(token: AccessToken | None) -> Response:
+class _NoTokenError(BrokerError):
+    """A request cannot be sent, since its subscription has no token that works."""
+
+    def response(self) -> Response:
+        """Answer in the form that both providers use, so that agents show the message."""
+        kind = "invalid_request_error" if self.status == _FINAL else "api_error"
+        error = {"type": kind, "message": f"pinfold: {self}"}
+        body = json.dumps({"type": "error", "error": error}).encode()
+        headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
+        return Response(self.status, headers, FixedBody(body))
+
+
+def _unusable(token: AccessToken | None) -> _NoTokenError:
     if token is None or not token.problem:
-        return _error(_PASSING, _SERVER_DOWN)
-    return _error(_FINAL if token.has_ended else _PASSING, token.problem)
-
-
-def _error(status: int, message: str) -> Response:
-    """Make an error in the form that both providers use, so that agents show its message."""
-    kind = "invalid_request_error" if status == _FINAL else "api_error"
-    error = {"type": kind, "message": f"pinfold: {message}"}
-    body = json.dumps({"type": "error", "error": error}).encode()
-    headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
-    return Response(status, headers, FixedBody(body))
+        return _NoTokenError(_PASSING, _SERVER_DOWN)
+    return _NoTokenError(_FINAL if token.has_ended else _PASSING, token.problem)

@@ -103,7 +103,9 @@ class Exchanges:
         elif transfer:
             exchange = self._transfer(transfer, request, rule.headers or {})
         elif rule.subscription:
-            exchange = self._tokens.send(rule.subscription, self._origin.host, request, self._as)
+            exchange = self._tokens.send(
+                rule.subscription, self._origin.host, request, self._as, self._meter.note
+            )
         elif rule.headers:
             send = functools.partial(self._tickets.issuing, self._upstream(self._origin))
             exchange = _redacted(

@@ -25,7 +25,7 @@ def test_a_token_serves_until_it_expires_when_the_server_dies(expires_at, status
 
     async def send():
         request = Request(b"POST", b"/", [], None)
-        async with tokens.send("p/a.b", "a.test", request, lambda _: provider) as response:
+        async with tokens.send("p/a.b", "a.test", request, lambda _: provider, print) as response:
             return response.status, response.body and await response.body.read()
 
     tokens = AccessTokens(ask)
