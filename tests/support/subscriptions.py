@@ -13,9 +13,10 @@ import time
 from dataclasses import dataclass
 from urllib.parse import parse_qsl
 
-import wsproto
 import zstandard
-from wsproto import events
+from websockets.frames import Opcode
+from websockets.protocol import OPEN, SERVER, Protocol
+from websockets.utils import accept_key
 
 from tests.support.models import Reply, Request
 from tests.support.network import reply
@@ -182,19 +183,22 @@ class Providers:
 
     def _websocket(self, handler):
         handler.close_connection = True
-        socket = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
-        headers = [(name.encode(), value.encode()) for name, value in handler.headers.items()]
-        socket.initiate_upgrade_connection(headers, handler.path)
-        handler.wfile.write(socket.send(events.AcceptConnection()))
-        text = ""
+        handler.send_response(101)
+        handler.send_header("Connection", "Upgrade")
+        handler.send_header("Upgrade", "websocket")
+        handler.send_header(
+            "Sec-WebSocket-Accept", accept_key(handler.headers["Sec-WebSocket-Key"])
+        )
+        handler.end_headers()
+        socket = Protocol(SERVER, state=OPEN)
         while data := handler.rfile.read1():
             socket.receive_data(data)
-            for event in socket.events():
-                text += event.data if isinstance(event, events.TextMessage) else ""
-                if text and event.message_finished:
-                    for each in _events(handler, text.encode()):
-                        handler.wfile.write(socket.send(events.TextMessage(json.dumps(each))))
-                    text = ""
+            for frame in socket.events_received():
+                for each in (
+                    _events(handler, bytes(frame.data)) if frame.opcode is Opcode.TEXT else ()
+                ):
+                    socket.send_text(json.dumps(each).encode())
+            handler.wfile.write(b"".join(socket.data_to_send()))
 
 
 def _events(handler, raw):
