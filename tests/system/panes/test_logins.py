@@ -29,7 +29,9 @@ login_files = ["pass"]
 def providers(online, online_dev):
     name = installs.drive_name(BUILT_IN["codex"], None)
     drive = pinfold.Drive.get_or_create(name, client=online_dev.client)
-    drive.files().write("bin/codex", CODEX, mode=0o755)
+    options = {"mounts": {"/agent": drive}, "persistent": False, "client": online_dev.client}
+    with pinfold.Sandbox.create(image="tiny", **options) as installer:
+        installer.files.write("/agent/bin/codex", CODEX, mode=0o755)
     with Providers(online.internet) as providers:
         yield providers
     for sandbox in online_dev.sandboxes():
