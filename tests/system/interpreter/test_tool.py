@@ -15,9 +15,11 @@ from tests.support.fixtures.agent import agent_home as agent_home
 from tests.support.fixtures.agent import sandboxed as sandboxed
 from tests.support.models import Call, Reply
 from tests.support.pictures import PLOT, drawn, has_bars
-from tests.support.server import TINY
+from tests.support.server import TINY, scaled
 
 pytestmark = [pytest.mark.anyio, pytest.mark.microvm]
+
+CELL = {"code": PLOT, "timeout": scaled(120, microvm=1000)}
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def run_code(workspace, code, key=None, **options):
 
 
 def test_the_agents_model_sees_a_plot_and_its_table(sandboxed):
-    replies = Reply("", Call("run_code", code=PLOT)), Reply("Done.")
+    replies = Reply("", Call("run_code", **CELL)), Reply("Done.")
     model = {"model": "anthropic:claude-sonnet-5-5", "base_url": sandboxed.model.url}
     sandboxed.run(*replies, state=WorkspaceState("pinfold"), **model)
     [plot] = sandboxed.model.requests[-1].attachments
@@ -47,8 +49,9 @@ async def test_so_does_a_client_of_mcp(server, sandbox):
         env={"PINFOLD_URL": server.url, "PINFOLD_TOKEN": server.token},
     )
     async with Client(parameters) as model:
-        text, plot = (await model.call_tool("run_code", {"code": PLOT})).content
+        text, *plots = (await model.call_tool("run_code", CELL)).content
     assert "Tue     5" in text.text
+    [plot] = plots
     assert has_bars(Image.open(io.BytesIO(base64.b64decode(plot.data))))
 
 
