@@ -1,5 +1,6 @@
 import pytest
 
+from pinfold.control.settings.schema import Settings
 from pinfold.host.ids import claim_id_range
 from tests.support import leftovers
 from tests.system.criu.rig import clear
@@ -17,5 +18,5 @@ def image(server):
 @pytest.fixture
 def rig(image, tmp_path):
     (home := tmp_path / "rig").mkdir()
-    yield (bench := [str(home), *image])
+    yield (bench := [str(home), *image, str(Settings().images.cache)])
     clear(bench)

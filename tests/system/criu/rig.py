@@ -12,7 +12,6 @@ import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pinfold.control.settings.schema import Settings
 from pinfold.host.cgroups.envelope import CapacityOptions, Envelope
 from pinfold.host.cgroups.tree import CgroupTree
 from pinfold.host.engines.container.engine import ContainerEngine
@@ -95,14 +94,14 @@ class Saved:
 
 
 class Rig:
-    def __init__(self, home, image, ids):
+    def __init__(self, home, image, ids, cache):
         self.home, self.image, self.ids = home, image, ids
         self.cgroups = CgroupTree(home, home / "cgroups.json", None)
         limits = CapacityOptions(None, None, None)
         envelope = Envelope(self.cgroups.roots, limits, self.cgroups.uncharged)
         self.worker = Worker(["pinfold.host.engines.container.launcher"])
         self.engine = ContainerEngine(home / "guests", ids, self.cgroups, envelope, self.worker)
-        self.pausing = ContainerPausing(self.engine, cache=Settings().images.cache)
+        self.pausing = ContainerPausing(self.engine, cache=cache)
 
     def directory(self):
         (path := self.home / new_id("vol") / "files").mkdir(parents=True)
@@ -201,12 +200,12 @@ def clear(bench):
 
 
 def main():
-    home, image, ids, module, name, arguments = json.loads(sys.argv[1])
+    home, image, ids, cache, module, name, arguments = json.loads(sys.argv[1])
     function = getattr(importlib.import_module(module), name)
     isolate_process()
 
     async def run():
-        rig = Rig(Path(home), Path(image), IdRange(*ids))
+        rig = Rig(Path(home), Path(image), IdRange(*ids), Path(cache))
         try:
             async with asyncio.timeout(200):
                 await getattr(function, "__wrapped__", function)(rig, *arguments)

@@ -127,7 +127,7 @@ async def test_a_criu_that_hangs_is_killed_and_the_container_runs_on(rig):
 
     running, reach = [], criu.Criu.reach
     criu.Criu.reach = lambda self, stage: running.append(self) or reach(self, stage)
-    parking.park, criu.CRIU_GRACE_S = stop_criu, 0
+    parking.park, criu.CRIU_GRACE_S, dump._RETRYING_S = stop_criu, 0, 0
     with pytest.raises(DumpError, match="did not finish"):
         await rig.save(box)
     assert await box.ask(talker, "works()") == _WORKS
@@ -191,3 +191,29 @@ async def test_a_dump_that_does_not_suit_is_refused_and_nothing_is_left(rig):
     (changed.drives[0].source / "f").write_text("2\n")
     await refused("'/work/f', which a process has open, has changed", replace(saved, plan=changed))
     assert await (await rig.restore(saved)).sh("pgrep -c sleep") == "1\n"
+
+
+@on_rig
+async def test_a_dump_is_tried_again_while_a_process_is_halfway_through_its_exit(rig):
+    box = await rig.boot()
+    await box.start(
+        """exec python -uc 'import ctypes, threading
+threading.Thread(target=input).start()
+print("ready")
+ctypes.CDLL(None).pthread_exit(None)'"""
+    )
+    await box.sh("until ps -eo stat | grep -q Z; do sleep .01; done")
+    dump._RETRYING_S = 0
+    with pytest.raises(DumpError, match=r"^process \d+ \('python'\) cannot be saved"):
+        await rig.save(box)
+
+    async def end_it_first(self, criu):
+        if tries.append(self) or len(tries) == 2:
+            for pid in box.instance.cgroup.pids() - {box.instance.pid}:
+                os.kill(pid, signal.SIGKILL)
+        await stop(self, criu)
+
+    tries, stop = [], dump.Dump._stop
+    dump.Dump._stop, dump._RETRYING_S = end_it_first, 100
+    assert await (await rig.cycle(box)).sh("echo on") == "on\n"
+    assert len(tries) >= 2

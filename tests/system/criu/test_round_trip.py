@@ -141,3 +141,16 @@ async def test_users_keep_their_limits_and_the_container_takes_its_new_size(rig)
     # The guest can still change them.
     await box.sh("true", replace(user, quota=UserQuota(7, replace(limits, processes=30), 4321)))
     assert read("pids", "pids.max", "pids.max") == 30
+
+
+@on_rig
+async def test_each_copy_gets_its_own_randomness_from_the_kernel(rig):
+    """The C library keeps a key of the kernel's in each process, to make do without a call."""
+    box = await rig.boot()
+    python = await box.python(
+        "import ctypes\nfound = ctypes.create_string_buffer(16)\n"
+        "draw = lambda: ctypes.CDLL(None).getrandom(found, 16, 0) and found.raw.hex()\ndraw()"
+    )
+    saved = await rig.save(box)
+    boxes = [box, await rig.restore(saved), await rig.restore(saved)]
+    assert len({await each.ask(python, "draw()") for each in boxes}) == 3

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,7 @@ _SEARCHED_FIRST = ("home", "tmp", "vercel", "workspace", "root")
 _MOST_SEARCHED = 256
 _PID = re.compile(r"(?i)\b(?:pid|tid|task|thread|process)\b:? ?(\d+)")
 _LONGEST_CAUSE = 300
+_RETRYING_S = 5
 
 
 class Dump:
@@ -55,10 +57,23 @@ class Dump:
         """Implement `Pausing.dumped`."""
         container = self._container
         async with container.freeze_lock, contextlib.AsyncExitStack() as stack:
-            await container.guest.close_between_drafts()
+            last_try = time.monotonic() + _RETRYING_S
+            while True:
+                await container.guest.close_between_drafts()
+                try:
+                    criu = await self._start(toolchain, stack)
+                    await self._stop(criu)
+                    break
+                except (CriuError, UnavailableError, OSError) as error:
+                    # criu cannot stop a process that it meets halfway through its exit.
+                    if not isinstance(error, CriuError) or time.monotonic() > last_try:
+                        raise DumpError(self._explain(error)) from error
+                    await stack.aclose()
+                    await in_thread(self._empty_directory)
             try:
-                criu = await self._start(toolchain, stack)
                 await self._save(criu)
+                # They then stay still even if criu is killed.
+                await stack.enter_async_context(self._cgroup.frozen())
             except (CriuError, UnavailableError, OSError) as error:
                 raise DumpError(self._explain(error)) from error
             yield
@@ -107,24 +122,27 @@ class Dump:
             if name not in staging.MOUNT_POINTS:
                 yield f"--irmap-scan-path=/{name}"
 
-    async def _save(self, criu: Criu) -> None:
-        # This first look spares criu a process that it could not even stop.
-        await in_thread(self._check_threads)
+    async def _stop(self, criu: Criu) -> None:
+        """Park the guest, and have criu stop every process."""
+        self._threads = await in_thread(survey.list_threads, self._cgroup)
+        survey.refuse_traced(self._threads)
         await criu.reach("pre-dump")
         await parking.park(self._container)
-        # From here on criu holds every process still.
         await criu.reach("network-lock")
+
+    def _empty_directory(self) -> None:
+        for each in self._directory.iterdir():
+            each.unlink()
+
+    async def _save(self, criu: Criu) -> None:
         found = await in_thread(self._survey)
         await criu.reach("post-dump")
         await in_thread(self._complete, found)
 
-    def _check_threads(self) -> None:
-        self._threads = survey.list_threads(self._cgroup)
-        survey.refuse_what_would_be_lost(self._threads, self._container.pid)
-
     def _survey(self) -> manifest.Manifest:
-        self._check_threads()
-        guest, threads = self._container.pid, self._threads
+        guest, threads = self._container.pid, survey.list_threads(self._cgroup)
+        self._threads = threads
+        survey.refuse_what_would_be_lost(threads, guest)
         processors = sorted(os.sched_getaffinity(guest))
         chosen = {each.id_inside: os.sched_getaffinity(each.id) for each in threads}
         return manifest.Manifest(
@@ -165,8 +183,10 @@ class Dump:
             log.error("session %s did not outlast its dump: %s", self._cgroup.name, error)
 
     def _explain(self, error: Exception) -> str:
-        cause = str(error)[:_LONGEST_CAUSE]
+        cause = " ".join(str(error).split())[:_LONGEST_CAUSE]
         by_id = {str(each.id): each for each in self._threads}
         mentioned = _PID.findall("\n".join(error.errors)) if isinstance(error, CriuError) else []
-        culprit = next((by_id[each] for each in mentioned if each in by_id), None)
+        # criu does not say which process has lost its first thread.
+        leaderless = (each for each in self._threads if str(each.process) not in by_id)
+        culprit = next((by_id[each] for each in mentioned if each in by_id), next(leaderless, None))
         return f"{culprit} cannot be saved: {cause}" if culprit else cause

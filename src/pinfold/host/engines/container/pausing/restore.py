@@ -47,7 +47,8 @@ class Restore:
             self._cgroup.thaw_commands()
         except BaseException as error:
             await uninterrupted(self._destroy())
-            if isinstance(error, CriuError | OSError | UnavailableError):
+            # A gateway or a worker that is unavailable may be back for another try.
+            if isinstance(error, CriuError | OSError):
                 raise RestoreError(str(error)[:_LONGEST_CAUSE]) from error
             raise
         return self._container
@@ -59,7 +60,10 @@ class Restore:
             with closing_fd(await self._rebuild(criu, connect)) as referrals:
                 await self._confine(criu, hostname)
                 await criu.finish()
-                await parking.unpark(self._container, referrals, hostname)
+                try:
+                    await parking.unpark(self._container, referrals, hostname)
+                except UnavailableError as error:
+                    raise RestoreError("the sandbox's first process did not go on") from error
         except BaseException:
             # Otherwise criu's death would let go of the processes that it has restored.
             self._cgroup.kill_all()

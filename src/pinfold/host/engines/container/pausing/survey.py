@@ -61,7 +61,14 @@ def list_threads(cgroup: SessionCgroup) -> list[Thread]:
     return threads
 
 
+def refuse_traced(threads: Collection[Thread]) -> None:
+    for thread in threads:
+        if thread.status["TracerPid"] != "0":
+            raise DumpError(f"{thread} is being traced, as by a debugger")
+
+
 def refuse_what_would_be_lost(threads: Collection[Thread], guest: int) -> None:
+    """Check the threads of a container that criu has stopped."""
     by_id = {each.id: each for each in threads}
     if guest not in by_id:
         raise DumpError("its first process is gone")
@@ -73,8 +80,7 @@ def refuse_what_would_be_lost(threads: Collection[Thread], guest: int) -> None:
 
 def _fault_of(thread: Thread, guest: Thread) -> str | None:
     if thread.status["TracerPid"] != guest.status["TracerPid"]:
-        missed = thread.status["TracerPid"] == "0"
-        return "could not be stopped" if missed else "is being traced, as by a debugger"
+        return "could not be stopped"
     if any(thread.status.get(key) != guest.status.get(key) for key in _HARDENING):
         return "has turned on a protection of the processor, which cannot be restored"
     if thread.id != thread.process:
