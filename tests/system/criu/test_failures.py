@@ -9,14 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import parking
 from pinfold.host.engines.container.pausing import criu, dump
+from pinfold.host.engines.contract import Plan
 from pinfold.host.engines.pausing import DumpError, RestoreError
 from pinfold.model.machine.execution import ROOT
 from tests.system.criu.rig import SIZE, Box, on_rig, run_on_rig
 
 _TALKER = """
-import os, socket
+import os, socket, subprocess
+subprocess.Popen(["sleep", "999"]).send_signal(19)
 listener = socket.create_server(('127.0.0.1', 8000))
 near = socket.create_connection(('127.0.0.1', 8000))
 far = listener.accept()[0]
@@ -31,6 +34,7 @@ _STEPS = {
     "all are stopped": (dump.survey, "check_open_files", 1),
     "criu is at work": (criu.Criu, "_read", 3),
     "it is saved": (dump.image_edits, "redirect_cgroups", 1),
+    "it is frozen": (SessionCgroup, "_freeze", 1),
     "criu has left": (criu.Criu, "abandon", 1),
     "the guest has a new socket": (parking.mounts, "open_writable_copy", 1),
     "the guest is unparked": (parking, "unpark", 1),
@@ -67,8 +71,16 @@ async def _adopt_and_check(rig):
     return box
 
 
+async def _adopt_and_copy(rig):
+    box = await _adopt_and_check(rig)
+    box.plan = Plan(rig.image, (rig.home / "layer").resolve(), SIZE, (), pausable=True)
+    copy = await rig.cycle(box)
+    assert await copy.ask(int((rig.home / "talker").read_text()), "works()") == _WORKS
+
+
 async def _start_and_die(rig):
     box = await rig.boot("kept")
+    (rig.home / "layer").symlink_to(box.plan.layer)
     (rig.home / "talker").write_text(str(await box.python(_TALKER)))
     await box.sh("true")  # By now the guest has the last acknowledgement.
     os.kill(os.getpid(), signal.SIGKILL)
@@ -101,7 +113,7 @@ def test_a_container_runs_on_whenever_the_server_dies_in_its_dump(rig, steps):
     assert run_on_rig(rig, _start_and_die) == -signal.SIGKILL
     for step in steps:
         assert run_on_rig(rig, _die_in_a_dump, step) == -signal.SIGKILL, step
-    run_on_rig(rig, _adopt_and_check)
+    assert run_on_rig(rig, _adopt_and_copy) == 0
 
 
 @pytest.mark.parametrize(
@@ -110,19 +122,28 @@ def test_a_container_runs_on_whenever_the_server_dies_in_its_dump(rig, steps):
 def test_nothing_is_left_whenever_the_server_dies_in_a_restore(rig, stages):
     for count in stages:
         assert run_on_rig(rig, _die_restoring, count) == -signal.SIGKILL, count
-    run_on_rig(rig, _die_restoring, 0)
+    assert run_on_rig(rig, _die_restoring, 0) == 0
 
 
 @on_rig
-async def test_a_criu_that_hangs_is_killed_and_the_container_runs_on(rig):
+async def test_a_container_runs_on_after_a_criu_that_crashes_or_hangs(rig):
     box = await rig.boot()
     talker, park = await box.python(_TALKER), parking.park
 
+    def signal_criu(number):
+        own = rig.cgroups.session(box.instance.cgroup.name + parking.CRIU_SUFFIX)
+        [pid] = [p for p in own.pids() if Path(f"/proc/{p}/comm").read_text() == "criu\n"]
+        os.kill(pid, number)
+
+    # By then it drops the container's packets, and has its connections in repair mode.
+    async with rig.pausing.dumped(box.instance, rig.place_for_dump()):
+        signal_criu(signal.SIGKILL)
+    box.channels.clear()
+    assert await box.ask(talker, "works()") == _WORKS
+
     async def stop_criu(container):
         await park(container)
-        own = rig.cgroups.session(container.cgroup.name + parking.CRIU_SUFFIX)
-        [pid] = [p for p in own.pids() if Path(f"/proc/{p}/comm").read_text() == "criu\n"]
-        os.kill(pid, signal.SIGSTOP)
+        signal_criu(signal.SIGSTOP)
         running[0]._patience_s = 0.1
 
     running, reach = [], criu.Criu.reach

@@ -134,6 +134,10 @@ class SessionCgroup:
         """Return a copy to send to the worker, without the figures of every other session."""
         return SessionCgroup(self._roots, self.name)
 
+    def joined(self) -> "SessionCgroup":
+        """Return a copy without the hierarchies that sessions skip, which an adopted one lists."""
+        return SessionCgroup(placement.for_sessions(self._roots), self.name, self._uncharged)
+
     def path(self, controller: str, below: str = "") -> str:
         """Return a path in the cgroup as text, which costs a tenth of what a `Path` does."""
         directory = f"{_directory(self._roots, controller)}/{self.name}"

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import socket
+from pathlib import Path
 
 from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.container import mounts, size
@@ -32,6 +33,7 @@ _DOOR = 3
 _HELD = 3
 """The supervisor's descriptor for its copy of the seccomp listener."""
 _BACKLOG = 16
+_TCP_REPAIR = 19
 _POLL_S = 0.02
 
 
@@ -91,11 +93,25 @@ async def carry_on(container: Container, referrals: int | None) -> None:
 
 
 def unlock_network(container: Container) -> None:
-    """Remove the rules by which a criu that was killed would drop the container's packets."""
+    """Undo what a criu that was killed has done to hold the container's connections still."""
     with container.namespace("net") as namespace, linux.visiting(namespace, "net"):
         firewall = netlink.open_socket(netlink.NETLINK_NETFILTER)
     with firewall:
         netlink.exchange(firewall, *nftables.flush_ruleset())
+    for pid in container.cgroup.pids():
+        with contextlib.suppress(OSError), closing_fd(os.pidfd_open(pid)) as process:
+            # Membership is checked again with the pidfd open, in case the pid was reused.
+            if f"/{container.cgroup.name}" in Path(f"/proc/{pid}/cgroup").read_text():
+                for name in os.listdir(f"/proc/{pid}/fd"):
+                    _end_repair(process, pid, int(name))
+
+
+def _end_repair(process: int, pid: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.readlink(f"/proc/{pid}/fd/{number}").startswith("socket:"):
+            with socket.socket(fileno=linux.pidfd_getfd(process, number)) as stream:
+                if stream.getsockopt(socket.SOL_TCP, _TCP_REPAIR):
+                    stream.setsockopt(socket.SOL_TCP, _TCP_REPAIR, 0)
 
 
 async def recover(container: Container, criu: SessionCgroup) -> None:
@@ -110,7 +126,7 @@ async def recover(container: Container, criu: SessionCgroup) -> None:
             with contextlib.suppress(OSError):
                 if os.readlink(f"/proc/{pid}/fd/{_HELD}") == "anon_inode:seccomp notify":
                     referrals = stack.enter_context(closing_fd(Process(pid).copy_descriptor(_HELD)))
-        unlock_network(container)
+        await in_thread(unlock_network, container)
         await carry_on(container, referrals)
 
 

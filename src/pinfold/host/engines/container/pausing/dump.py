@@ -45,7 +45,7 @@ class Dump:
     def __init__(self, engine: ContainerEngine, container: Container, directory: Path) -> None:
         self._engine = engine
         self._container = container
-        self._cgroup = container.cgroup
+        self._cgroup = container.cgroup.joined()
         self._directory = directory
         self._most_bytes = 0
         self._mounts: list[str] = []
@@ -177,7 +177,7 @@ class Dump:
         await criu.abandon()
         try:
             if criu.was_killed:
-                parking.unlock_network(container)
+                await in_thread(parking.unlock_network, container)
             await parking.carry_on(container, referrals)
         except (OSError, UnavailableError) as error:
             log.error("session %s did not outlast its dump: %s", self._cgroup.name, error)

@@ -3,6 +3,7 @@
 The tree is the root that criu sees. So the host's own packages stay as they are.
 """
 
+import contextlib
 import hashlib
 import io
 import os
@@ -25,6 +26,8 @@ CRIU, HOOK = "/usr/sbin/criu", "/usr/bin/hook"
 
 _SUITE = "forky"
 """Debian 13's CRIU cannot dump on the newest kernels. This name stays when Debian 14 is out."""
+_SPARE_SUITE = "sid"
+"""Until its release, a package can drop out of that suite for a while. It stays in this one."""
 _PACKAGES = ("criu", "tar", "busybox")
 _WANTED = re.compile(
     r"\./usr/(sbin/criu|bin/tar|bin/busybox|lib(64)?/ld-[^/]+|lib/\w+-linux-gnu/[^/]+\.so[.\d]*)"
@@ -81,7 +84,7 @@ def write_tree(directory: str, gpg: str) -> None:
     root = Path(directory)
     os.umask(0o022)
     try:
-        for package in fetch_with_libraries(_PACKAGES, gpg, scratch=root.parent, suite=_SUITE):
+        for package in _fetch(gpg, root.parent):
             _unpack(package, root)
     except DownloadError as error:
         sys.exit(str(error))
@@ -91,6 +94,13 @@ def write_tree(directory: str, gpg: str) -> None:
         (root / name).mkdir()
     for name, script in _SCRIPTS.items():
         _write_program(root / name.lstrip("/"), f"#!/bin/sh\n{script}\n".encode())
+
+
+def _fetch(gpg: str, scratch: Path) -> list[bytes]:
+    for suite in (_SUITE, _SPARE_SUITE):
+        with contextlib.suppress(KeyError):  # The suite lacks a package.
+            return fetch_with_libraries(_PACKAGES, gpg, scratch=scratch / suite, suite=suite)
+    raise DownloadError("Debian no longer has CRIU. Upgrade Pinfold.")
 
 
 def _unpack(package: bytes, root: Path) -> None:
