@@ -14,6 +14,7 @@ from benchmarks import (
     neighbour,
     network,
     panes,
+    pausing,
     rate,
     scale,
     start,
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "transfer": transfer.measure,
     "scale": scale.measure,
     "panes": panes.measure,
+    "pausing": pausing.measure,
     "upkeep": upkeep.measure,
 }
 

@@ -34,7 +34,11 @@ class Followers:
         """
         is_modest = self._counts[sandbox_id] < ALWAYS_OF_SANDBOX
         limits: list[tuple[Hashable, int, str]] = [
-            *([(command_id, MAX_OF_COMMAND, "The command")] if command_id else []),
+            *(
+                [((sandbox_id, "command", command_id), MAX_OF_COMMAND, "The command")]
+                if command_id
+                else []
+            ),
             *([((sandbox_id, user), MAX_OF_USER, "The user")] if user else []),
             (sandbox_id, MAX_OF_SANDBOX, "The sandbox"),
             (_ALL, MAX_IN_ALL * (2 if is_modest else 1), "The server"),

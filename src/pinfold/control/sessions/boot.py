@@ -198,7 +198,7 @@ class Booter:
             live = self._go_live(session, sandbox, mounts)
             if memory:
                 await live.adopt_commands()
-                if config.engine == "microvm":
+                if config.engine == "microvm" and memory.volume and not (mounts or past.paused):
                     self._memories.keep_open(memory, until=live.closed)
             self._hand_on(live, sandbox)
         await self._reclaimer.release(released)

@@ -20,7 +20,7 @@ from pinfold.host.cancellation import uninterrupted
 from pinfold.host.engines.contract import Instance
 from pinfold.host.guest.channel import Channel
 from pinfold.host.guest.files import Files
-from pinfold.host.guest.link import Guest
+from pinfold.host.guest.link import Guest, session_ended
 from pinfold.host.guest.tunnel import Tunnel as Tunnel
 from pinfold.host.ssh.sshd import end_survivor, is_sshd
 from pinfold.model.egress.policy import Policy
@@ -94,13 +94,9 @@ class LiveSession:
         self._noting: asyncio.Task[None] | None = None
         history.open_session(record)
 
-    @property
-    def is_being_dumped(self) -> bool:
-        return not self._linked.is_set()
-
     async def carries_on(self) -> bool:
         """Wait for the end of any dump, and say whether the session still takes calls."""
-        while self.is_being_dumped:
+        while self._is_being_dumped:
             await self._linked.wait()
         return not (self._guest.closed.done() or self.record.ending)
 
@@ -160,7 +156,7 @@ class LiveSession:
     def signal(self, command: CommandHandle, number: int, scope: SignalTarget) -> None:
         if number in _ENDING_SIGNALS:
             command.spool.hurry(_HURRY_AFTER_SIGNAL_S)
-        if self.is_being_dumped:
+        if self._is_being_dumped:
             self._missed_signals.append((channel_number(command.record.id), number, scope))
         else:
             self._guest.signal(channel_number(command.record.id), number, scope)
@@ -250,6 +246,10 @@ class LiveSession:
             command.spool.finish()
         await asyncio.gather(*(self._history.save_end(c.record) for c in self._commands.values()))
 
+    @property
+    def _is_being_dumped(self) -> bool:
+        return not self._linked.is_set()
+
     def _attached(self) -> list[CommandHandle]:
         return [*self._commands.values(), *self._lingering]
 
@@ -260,7 +260,7 @@ class LiveSession:
             guest.closed.add_done_callback(lambda _: self._notice_closed_link())
 
     def _notice_closed_link(self) -> None:
-        if self._guest.closed.done() and not (self.is_being_dumped or self.closed.done()):
+        if self._guest.closed.done() and not (self._is_being_dumped or self.closed.done()):
             self.closed.set_result(self._guest.closed.result())
 
     async def _relink(self, guest: Guest) -> None:
@@ -294,7 +294,8 @@ class LiveSession:
                 self._guest.forget(number)
 
     async def _start(self, record: Command, program: Program) -> CommandHandle:
-        await self.carries_on()
+        if not await self.carries_on() and self.record.pausable:
+            raise session_ended()  # Nothing has started, so a resumed session may use the key.
         if len(self._commands) + self._starting >= MAX_RUNNING_COMMANDS:
             raise CapacityError(
                 f"The sandbox is running {MAX_RUNNING_COMMANDS} commands, which is the most. "
@@ -378,7 +379,7 @@ class LiveSession:
 
     def _linger(self, command: CommandHandle) -> None:
         def forget(_: object) -> None:
-            if command.spool.finished or not self.is_being_dumped:
+            if command.spool.finished or not self._is_being_dumped:
                 self._lingering.pop(command, None)
 
         pump = self._start_pump(command, command.pump_daemons(self._pace()))

@@ -35,11 +35,6 @@ class Sessions:
     def running(self, project: str, session_id: str) -> LiveSession:
         session = self.get(project, session_id)
         if session.status == "running" and (live := self.live.get(session_id)):
-            if live.is_being_dumped:
-                raise SandboxStoppingError(
-                    f"The memory of the sandbox {session.sandbox_name!r} is being saved.",
-                    code="sandbox_snapshotting",
-                )
             return live
         why = f" {session.ending.reason.message}" if session.ending else ""
         if session.status in ("stopped", "failed"):
@@ -49,6 +44,11 @@ class Sessions:
             f"The sandbox {session.sandbox_name!r} is stopping.{why}",
             code="sandbox_snapshotting" if session.status == "snapshotting" else None,
         )
+
+    async def wait_for_dump(self, session_id: str) -> None:
+        """Wait while a session's processes are being saved, since its guest then takes no call."""
+        if live := self.live.get(session_id):
+            await live.carries_on()
 
     def serving(self, sandbox: Sandbox) -> LiveSession | None:
         """Return a sandbox's latest session if that is running, and not ending or dead."""

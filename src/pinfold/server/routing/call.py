@@ -73,6 +73,7 @@ class CallContext:
         """Return the user that a command or a file call acts as, or raise if the token may not."""
         only = self.caller.user
         self.require_own_user(user, sudo=sudo)
+        await self.plane.sessions.wait_for_dump(session_id)
         actor = await Actor.of(self.using(session_id), user or only, sudo=sudo, confined=bool(only))
         if actor.sudo and self.caller.read_only:
             raise ForbiddenError("This token is read-only, so it cannot act as root.")
