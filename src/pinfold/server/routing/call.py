@@ -124,7 +124,10 @@ class CallContext:
 async def _call(connection: HTTPConnection) -> CallContext:
     if isinstance(connection, Request) and _VERCELS_PATH.match(connection.scope["path"]):
         await _refuse_unknown_input(connection, connection.scope["route"])
-    return CallContext(connection, connection.app.state.plane, connection.scope["caller"])
+    plane: ControlPlane = connection.app.state.plane
+    if session_id := connection.path_params.get("session_id"):
+        await plane.sessions.wait_for_dump(session_id)
+    return CallContext(connection, plane, connection.scope["caller"])
 
 
 async def _refuse_unknown_input(request: Request, route: HttpRoute) -> None:

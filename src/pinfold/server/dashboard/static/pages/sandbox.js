@@ -30,7 +30,7 @@ export function Sandbox({ name, rest: [chosen, item] }) {
   const tab = tabs.find(({ title }) => title.toLowerCase() === chosen) ?? tabs[0];
   const state =
     sandbox &&
-    html`<${Status} of=${sandbox.status} />
+    html`<${Status} of=${sandbox.pinfoldPaused ? "paused" : sandbox.status} />
       ${sandbox.expiresAt && html`<span class="muted"><${TimeLeft} until=${sandbox.expiresAt} /> left</span>`}`;
   return html`<${Heading} title=${name} parent=${scope().seesProject && "Sandboxes"} beside=${state}>
       ${sandbox && html`<${SandboxActions} sandbox=${sandbox} onItsPage />`}

@@ -23,7 +23,7 @@ export function Sandboxes() {
   const sparkline = (measure) => (box) => html`<${Sparkline} session=${activity.get(box.name)} measure=${measure} />`;
   const columns = {
     Name: (box) => html`<${SandboxLink} name=${box.name} />`,
-    State: (box) => html`<${Status} of=${box.status} />`,
+    State: (box) => html`<${Status} of=${box.pinfoldPaused ? "paused" : box.status} />`,
     "Time left": timeLeft,
     CPU: sparkline("CPU"),
     Memory: sparkline("Memory"),
