@@ -139,7 +139,7 @@ def test_no_request_gets_a_500(start_server, requests):
         for path, methods in document["paths"].items()
         for method, operation in methods.items()
         if method != "delete"
-        and not re.search(r"/(stop|snapshot|logs|events|watch|pull|push|build)$", path)
+        and not re.search(r"/(stop|pause|snapshot|logs|events|watch|pull|push|build)$", path)
     ]
 
     def fields_of(operation):

@@ -14,6 +14,7 @@ WORDS = {
     "env": ["--env", "ADDED=value"],
     "tags": ["--tag", "added=yes"],
     "persistent": ["--ephemeral"],
+    "pausable": ["--not-pausable"],
     "mounts": ["--mount", "{drive}:/added:ro"],
     "snapshot_expiration": ["--snapshot-expiration", "3d"],
     "keep_last_snapshots": ["--keep-snapshots", "4"],
@@ -38,7 +39,7 @@ def test_update_has_a_flag_for_every_setting_of_the_sdk_and_show_prints_it(cli, 
     assert WORDS.keys() == SandboxSettings.__annotations__.keys()
     rest = [word for name in WORDS.keys() - {"timeout"} for word in WORDS[name]]
     done = cli("update", box.name, *(word.format(drive=box.name) for word in rest))
-    assert b"keeps its vcpus, memory, processes, disk, env, mounts." in done.stderr
+    assert b"keeps its vcpus, memory, processes, disk, env, mounts, pausable." in done.stderr
     shown = cli("show", box.name).stdout.decode()
     for expected in [
         "from the next session: 1 CPU, 300M of memory, 40G of disk, 99 processes",

@@ -138,11 +138,13 @@ us. DELETE /X/sandboxes/{name}/services/{service}
 ... PUT    /X/images/default
 ..r GET    /X/engines
 ... POST   /X/engines/microvm/prepare
+... POST   /X/engines/container/prepare
 ..r GET    /X/storage
 ..r GET    /X/capacity
 ... POST   /X/gc
 .s. DELETE /X/tokens/{token_id}
 .s. POST   /S/stop
+.s. POST   /XS/pause
 ... DELETE /B/{name}
 ... POST   /B/drives/{name}
 ... POST   /v1/drives/{name}

@@ -17,7 +17,7 @@ from pinfold.cli.foreground.local_terminal import Display, local_size, raw_keybo
 from pinfold.cli.options.terminal import AttachFlags, detach_pattern
 from pinfold.cli.output.display import notify
 from pinfold.cli.output.outcome import OWN_FAILURE
-from pinfold.model.errors import PinfoldError, UnavailableError
+from pinfold.model.errors import PinfoldError, SandboxPausedError, UnavailableError
 from pinfold.model.units import KIB
 from pinfold.sdk.commands.results import CommandInterruptedError
 from pinfold.sdk.records import Reason
@@ -65,6 +65,9 @@ def attach_and_report(
     except UnavailableError as error:
         _fresh_line()
         raise UnavailableError(f"{error.message} The terminal may still run.{advice}") from error
+    except SandboxPausedError as error:
+        _fresh_line()
+        raise SandboxPausedError(f"The sandbox is paused.{advice}") from error
     if ending.reason or (ending.detached and way_back):
         _fresh_line()
         notify(ending.reason.message if ending.reason else f"Detached.{advice}")
