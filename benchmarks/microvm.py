@@ -1,16 +1,21 @@
-"""Time to a microVM's first command, beside a plain boot of the same QEMU, kernel and image."""
+"""Time to a microVM's first command, beside a plain boot of the same QEMU, kernel and image.
+
+It also measures the memory of idle microVMs, and of forks.
+"""
 
 import stat
 import statistics
 import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from benchmarks.installation import Installation, installation
 from benchmarks.rows import AnyRow, SizeRow
 from benchmarks.timing import Stopwatch, compare, until_idle
+from pinfold import Sandbox
 from pinfold.control.sandboxes.configuration import default_config
 from pinfold.control.settings import Settings
 from pinfold.host.engines.microvm.cache import Cache
@@ -23,6 +28,13 @@ from tests.support.server import TRY_KVM
 TARGET = 0.2
 _MOST_ROUNDS = 20
 _IDLE_SESSIONS = 3
+_FORKS = 4
+_HOLDER = """
+import os, sys, zlib
+data = os.urandom(256 * 10**6)
+for _ in sys.stdin:
+    print(zlib.crc32(data), flush=True)
+"""
 # As little as will run a program of the image: no network, no writable disk, no init system.
 _INIT = b"""#!/busybox sh
 /busybox mkdir /image
@@ -73,7 +85,8 @@ def measure(pinfold: Installation, rounds: int) -> list[AnyRow]:
             targets=dict.fromkeys(ours, TARGET),
             pause=until_idle,
         )
-    return [*rows, SizeRow("an idle microVM", "private memory", _idle_private_mb(pinfold))]
+    idle = SizeRow("an idle microVM", "private memory", _idle_private_mb(pinfold))
+    return [*rows, idle, *_memory_of_forks(pinfold)]
 
 
 def _plain_qemu(pinfold: Installation, scratch: Path, accelerator: str) -> list[str]:
@@ -130,6 +143,35 @@ def _idle_private_mb(pinfold: Installation) -> float:
     for created in sessions:
         pinfold.delete(created)
     return statistics.median(sizes)
+
+
+def _memory_of_forks(pinfold: Installation) -> list[SizeRow]:
+    """Each fork reads all of the memory that its source had filled."""
+    work, client = f"{_FORKS} forks of a microVM with 256 MB in use", pinfold.client()
+    with ExitStack() as stack:
+        source = Sandbox.create(engine="microvm", pausable=True, timeout="30m", client=client)
+        stack.enter_context(source)
+        holder = source.start(["python", "-ISc", _HOLDER], open_stdin=True)
+        holder.write_stdin("\n")
+        with holder.output() as output:
+            checksum = next(output).data
+        snapshot = source.snapshot(with_memory=True, stop=True)
+        forks = [
+            stack.enter_context(Sandbox.create(snapshot=snapshot, client=client))
+            for _ in range(_FORKS)
+        ]
+        for fork in forks:
+            (copy := fork.get_command(holder.id)).write_stdin("\n")
+            with copy.output() as output:
+                seen = b""
+                while seen.count(checksum.strip()) < 2:
+                    seen += next(output).data
+        sizes = [_private_kib(pinfold.home, next(fork.sessions()).id) for fork in forks]
+        assert snapshot.info.memory_size
+        return [
+            SizeRow(work, "saved memory, which all share", snapshot.info.memory_size / 1e6),
+            SizeRow(work, "private memory of each", statistics.median(sizes) * 1024 / 1e6),
+        ]
 
 
 def _private_kib(home: Path, session_id: str) -> int:

@@ -10,7 +10,7 @@ from tests.support.users import sh
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 PACKAGES = "bindfs bubblewrap busybox-static crun docker-cli docker.io fuse3 iptables mount"
-PACKAGES += " nftables podman"
+PACKAGES += " nftables podman strace"
 RECIPE = """
 FROM scratch
 COPY busybox /busybox
@@ -29,6 +29,7 @@ def machine(microvm):
             engine="microvm",
             network=pinfold.NetworkPolicy(presets=["apt"]),
             timeout="45m",
+            pausable=True,
             client=pinfold.Client(url=server.url, token=server.token),
         )
         install = f"apt-get update; apt-get install -y --no-install-recommends {PACKAGES}"
@@ -71,6 +72,30 @@ def test_an_ordinary_user_mounts_a_fuse_filesystem(machine):
     assert sh(machine, "findmnt -no FSTYPE seen").startswith("fuse")
     assert machine.files.read_text("seen/f") == "through\n"
     assert sh(machine, "fusermount3 -u seen; ls seen; cat real/f") == "through\n"
+
+
+def test_a_container_a_fuse_mount_and_a_tracer_carry_on_after_a_pause(machine):
+    machine.stop()
+    start_docker(machine)
+    sh(machine, "docker build -t mine image", sudo=True)
+    serve = "cp /note /dev/shm; exec /busybox httpd -f -h /dev/shm"
+    serve = f"docker run -d -p 8001:80 mine sh -c '/busybox {serve}'"
+    sh(machine, serve, sudo=True)
+    fetch = ["curl", "-sm", "20", "127.0.0.1:8001/note"]
+    assert eventually(lambda: machine.run(fetch).stdout_text, within=120) == "built\n"
+    sh(machine, "mkdir below above; bindfs --no-allow-other below above")
+    writer = machine.start("strace -o /dev/null cat > above/log", shell=True, open_stdin=True)
+    writer.write_stdin("before\n")
+    eventually(lambda: sh(machine, "cat below/log || :") == "before\n", within=120)
+
+    machine.pause()
+    assert machine.resume().restore.code == "restored"
+    assert machine.run(fetch).stdout_text == "built\n"
+    writer.write_stdin("after\n")
+    writer.close_stdin()
+    assert writer.wait() == 0
+    assert sh(machine, "cat below/log") == "before\nafter\n"
+    sh(machine, "apt-get update", sudo=True)
 
 
 def test_it_does_what_a_container_says_that_it_can(machine):
