@@ -17,7 +17,8 @@ _CONFINEMENT = r"""
 grep -r . /proc/sys/user /proc/sys/net/ipv4/{ip_unprivileged_port_start,ping_group_range}
 grep -E '^(Uid|Gid|Groups|Cap|NoNewPrivs|Seccomp|Umask)' /proc/{1,self}/status
 cat /proc/{1,self}/{limits,oom_score_adj,uid_map,gid_map}
-cut -d ' ' -f 5- /proc/self/mountinfo | sed -E 's/fd.[0-9]+//g; s/,uuid=\w+//; /-guest/s/ - .*//'
+cut -d ' ' -f 5- /proc/self/mountinfo |
+    sed -E 's/fd.[0-9]+//g; s/,uuid=\w+//; s/cgroup2 \w+//; /-guest/s/ - .*//'
 stat -c '%n %a %u %g' / /dev /dev/* /dev/pts/ptmx /proc/1/environ
 cat /proc/net/unix /proc/{cmdline,kallsyms} /sys/fs/cgroup/{,*/}{pids.max,memory.max}
 sed -E 's/[0-9a-f]{16}//' /proc/1/cgroup
@@ -180,6 +181,8 @@ async def test_criu_sees_none_of_the_hosts_files_and_is_limited(rig):
         mounts = Path(f"/proc/{criu}/mounts").read_text()
         assert re.search(r"(?m)^\S+ / \S+ ro,", mounts)
         assert not re.search(r"(?m)^\S+ /(?!dev|dump|mnt|proc|run|sys|tmp| )", mounts)
+        shown = Path(f"/proc/{criu}/root/mnt/cgroups").rglob("cgroup.procs")
+        assert {box.instance.cgroup.name in each.parts for each in shown} == {True}
         assert own.memory_limit() < 4 << 30
 
 

@@ -18,6 +18,7 @@ from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import read_small, write_small
 from pinfold.model.machine.execution import Resources
 
+_YARD = "/mnt/cgroups"
 _SETTINGS = (
     *("cgroup.subtree_control", "pids.max", "memory.max", "cpu.max", "cpu.cfs_quota_us"),
     *("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", "memory.kmem.tcp.limit_in_bytes"),
@@ -92,9 +93,23 @@ def _for_restoring(cgroup: SessionCgroup) -> str:
     return cgroup.path("memory", "work/restoring" if cgroup.is_v2 else "work")
 
 
+def show_to_criu(cgroup: SessionCgroup) -> Iterator[Step]:
+    """List the steps that show criu the session's cgroups, and no others.
+
+    It would otherwise mount each hierarchy, which on v2 clears the machine's `nsdelegate`.
+    """
+    yield "mkdir", f".{_YARD}"
+    for directory, controllers in spec.hierarchies(cgroup).items():
+        place = f".{_YARD}"
+        hierarchy = _kernels_name(controllers[0]) or "unified"
+        for name in f"{hierarchy}{_path_in_hierarchy(directory)}".split("/"):
+            yield "mkdir", (place := f"{place}/{name}")
+        yield "bind", directory, place
+
+
 def arguments(cgroup: SessionCgroup, *, dumping: bool) -> Iterator[str]:
     """Yield criu's options for the hierarchies in which the session has a cgroup."""
-    yield "--manage-cgroups=none"
+    yield from ("--manage-cgroups=none", "--cgroup-yard", _YARD)
     for directory, controllers in spec.hierarchies(cgroup).items():
         name, path = _kernels_name(controllers[0]), _path_in_hierarchy(directory)
         yield from ("--cgroup-root", f"{name}:{path}")

@@ -99,7 +99,8 @@ class Dump:
         }
         self._mounts = [point for point in mounts if point in provided or point in self._drives]
         self._most_bytes = 2 * cgroup.memory_limit()
-        steps = [("hold", str(pid), str(parking.referrals_descriptor(cgroup)))]
+        hold = "hold", str(pid), str(parking.referrals_descriptor(cgroup))
+        steps = [*cgroups.show_to_criu(cgroup), hold]
         arguments = [
             *("dump", "--tree", str(pid), "--leave-running"),
             *("--ghost-limit", str(min(self._most_bytes, (1 << 32) - 1)), "--link-remap"),

@@ -95,7 +95,8 @@ class Restore:
         ]
         own = self._engine.cgroups.session(self._cgroup.name + parking.CRIU_SUFFIX)
         room = sum(saved.sizes.values())
-        return Job(toolchain, own, self._dump, room, [*self._host_mounts()], arguments, _STAGES)
+        steps = [*cgroups.show_to_criu(self._cgroup), *self._host_mounts()]
+        return Job(toolchain, own, self._dump, room, steps, arguments, _STAGES)
 
     def _host_mounts(self) -> Iterator[Step]:
         """Provide the launcher's mounts in criu's /mnt, and mount points for the files."""
