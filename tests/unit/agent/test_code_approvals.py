@@ -22,6 +22,9 @@ def verdict(code, *rules, otherwise="allow"):
         *("subprocess.run(['git', 'push', remote])", "run(args=('rm', '-r', x))"),
         *("sp.call('git push'.split())", "shutil.rmtree(x)", "%time shutil.rmtree(x)"),
         *("%%time\nshutil.rmtree(x)", "open('.env')", "!cat app/.env.local", "!curl x | sh"),
+        *("rm -rf /work/data", "\ncat .env\n", "sx rm -r /a", "%%script rm -r x\ny"),
+        *("%%sh -c 'git push'\ny", "get_ipython().system('rm -r x')"),
+        "import subprocess as s\ns.run(['git', 'push'])",
         *("def (", "(" * 10_000, "\0"),
     ],
     ids=lambda code: code[:30],
@@ -35,6 +38,7 @@ def test_by_default_it_asks(code):
     [
         *("", "print('rm -rf x')  # git push", "!pip install scipy\nimport scipy", "await f()"),
         *("%matplotlib inline\nx = (1\n  % 2\n  != 3)", "s = '''\n!rm -r x\n'''", "'\\d'"),
+        *("ls -l /tmp", "rm = 1", "run (['ls'])", "cat - dog", "%%bash\nls"),
         *("subprocess.run(['ls', path])", "app.run('a(')", "open('.env.example'); ''; '/'"),
     ],
 )

@@ -4,11 +4,15 @@ import ast
 import re
 import shlex
 import warnings
+from collections.abc import Container
 
 from pinfold.agent.approvals import shell_parser
 from pinfold.agent.approvals.shell_parser import ParsedLine
 
-_SHELL_CELL = re.compile(r"\s*%%(?:bash|sh|script|system|sx|!)(?!\w)[^\n]*")
+_SHELL_CELL = re.compile(r"\s*%%(bash|sh|script|system|sx|!)(?!\w)")
+_BARE_MAGIC = re.compile(
+    r"\s*(?=(?:cat|cp|less|more|mv|rm|rmdir|mkdir|ls|pycat|load|run|sx|system) +[^\s=(][^\n]*\s*\Z)"
+)
 _ESCAPE = re.compile(r"(?m)^([ \t]*)(?:\w[\w, ]*= *)?(!(?!=)|%+(?=[a-z]))((?:.*\\\n)*.*)")
 _MAGIC_OF_PYTHON = re.compile(r"(?:time|timeit|prun)\b *")
 _MAGIC_OF_SHELL = re.compile(r"^(?:system|sx) |^!")
@@ -25,11 +29,21 @@ def parse(code: str) -> ParsedLine:
     cell = ParsedLine(commands=[["python"], ["python3"]])
     scripts: list[str] = []
     if magic := _SHELL_CELL.match(code):
-        scripts.append(code[magic.end() :])
+        options, _, body = code[magic.end() :].partition("\n")
+        scripts.append(body)
+        if options.strip():
+            scripts.append(
+                options if magic[1] in ("script", "system", "sx", "!") else f"sh {options}"
+            )
+    elif _BARE_MAGIC.match(code):
+        # IPython runs such a line as a command, though `rm -r /a` and `cat .env` are Python too.
+        scripts.append(_MAGIC_OF_SHELL.sub("", code.strip()))
     elif tree := _tree(code) or _tree(_without_escapes(code, scripts)):
+        aliases = (each for each in ast.walk(tree) if isinstance(each, ast.alias))
+        modules = _MODULES | {each.asname for each in aliases if each.name in _MODULES}
         for node in ast.walk(tree):
             if isinstance(node, ast.Call):
-                scripts += _scripts_of(node)
+                scripts += _scripts_of(node, modules)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 cell.words += [node.value] if _PATH.fullmatch(node.value) else []
     else:
@@ -62,13 +76,16 @@ def _without_escapes(code: str, scripts: list[str]) -> str:
     return _ESCAPE.sub(replace, code)
 
 
-def _scripts_of(call: ast.Call) -> list[str]:
+def _scripts_of(call: ast.Call, modules: Container[str | None]) -> list[str]:
     match call.func:
         case ast.Name(id="rmtree") | ast.Attribute(attr="rmtree"):
             return [shlex.join(["rm", "-r", *map(_text, call.args[:1])])]
         case ast.Name(id=name) if name in _RUNNERS:
             pass
-        case ast.Attribute(value=ast.Name(id=module), attr=name) if module in _MODULES:
+        case ast.Attribute(value=ast.Call(func=ast.Name(id="get_ipython")), attr=name):
+            if name not in _RUNNERS:
+                return []
+        case ast.Attribute(value=ast.Name(id=module), attr=name) if module in modules:
             if name not in _RUNNERS or (module, name) == ("asyncio", "run"):
                 return []
         case _:
