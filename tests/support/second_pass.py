@@ -76,6 +76,7 @@ CHOSEN = {
     "pausing/test_real_programs.py": "*",
     "pausing/test_failures.py": "a_damaged_dump a_paused_sandbox_holds",
     "pausing/test_kills.py": "*",
+    "pausing/test_kernels.py": "*",
     "terminals/test_sdk.py": "a_program_drives ctrl_c the_screen_outlasts",
     "terminals/test_cli.py": "job_control every_line",
 }

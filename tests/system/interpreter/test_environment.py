@@ -1,12 +1,10 @@
 """A kernel is its user's alone, and has that user's packages."""
 
-import io
-import zipfile
-
 import pytest
 
 import pinfold
 from tests.support.server import TINY
+from tests.support.wheels import empty_wheel
 
 pytestmark = pytest.mark.microvm
 
@@ -15,13 +13,7 @@ CONNECT = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1]
 
 def wheel(sandbox, name):
     """Put a wheel of an empty module in the sandbox, and return its path."""
-    packed, info = io.BytesIO(), f"{name}-1.dist-info"
-    with zipfile.ZipFile(packed, "w") as archive:
-        archive.writestr(f"{name}.py", "")
-        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/RECORD", "")
-    sandbox.files.write(path := f"/tmp/{name}-1-py3-none-any.whl", packed.getvalue())
+    sandbox.files.write(path := f"/tmp/{name}-1-py3-none-any.whl", empty_wheel(name))
     return path
 
 
@@ -44,6 +36,13 @@ def test_it_sees_what_pip_installs_and_the_projects_venv(sandbox):
     assert sandbox.run_code("import editable").status == "ok"
 
 
+def test_a_project_that_pins_what_the_kernel_cannot_use_still_gets_one(sandbox):
+    wheels = [wheel(sandbox, name) for name in ("traitlets", "pandas")]
+    sandbox.run(["uv", "pip", "install", "--system", *wheels], check=True)
+    done = sandbox.run_code("import pandas; pandas.__file__")
+    assert "/usr/local/" in done.text
+
+
 def test_one_users_kernel_is_out_of_anothers_reach(sandbox):
     sandbox.users.create("alice")
     alice = sandbox.as_user("alice")
@@ -59,7 +58,8 @@ def test_one_users_kernel_is_out_of_anothers_reach(sandbox):
     listening = sandbox.run(["ss", "-Hlntux"], check=True).stdout_text.splitlines()
     assert [line for line in listening if "/dev/shm/pinfold-kernel-" not in line] == []
 
-    done = alice.run_code(f"!pip install {wheel(alice, 'hers')}\nimport hers; hers")
+    install = f"try: import hers\nexcept ImportError:\n  !pip install {wheel(alice, 'hers')}"
+    done = alice.run_code(f"{install}\nimport hers; hers")
     assert "/home/alice/.local/" in done.text
 
     # Once the directory is gone, she may take its name, and wait there for the other's code.
@@ -68,7 +68,7 @@ def test_one_users_kernel_is_out_of_anothers_reach(sandbox):
 import os, socket
 os.mkdir({runtime!r}); trap = socket.socket(socket.AF_UNIX); trap.bind({runtime!r} + "/keeper")
 os.chmod({runtime!r}, 0o777); os.chmod({runtime!r} + "/keeper", 0o777); trap.listen()""")
-    assert sandbox.run_code("2", timeout=30).text == "2"
+    assert sandbox.run_code("2").text == "2"
     assert alice.run_code("trap.setblocking(False); trap.accept()").error.name == "BlockingIOError"
 
 

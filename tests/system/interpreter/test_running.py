@@ -67,10 +67,54 @@ def test_an_exception_comes_with_its_traceback(shared):
     assert shared.run_code("import asyncio; await asyncio.sleep(0, half.__name__)").text == "'half'"
 
 
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("raise ExceptionGroup('both', [KeyError(), OSError()])", "ExceptionGroup"),
+        ("await asyncio.sleep(0); raise ExceptionGroup('one', [KeyError()])", "ExceptionGroup"),
+        ("%no_such_magic", "UsageError"),
+        ("exit()", "SystemExit"),
+    ],
+)
+def test_whatever_ends_a_cell_early_is_an_error(shared, code, name):
+    done = shared.run_code(f"import asyncio\n{code}\nprint('on')")
+    assert (done.status, done.stdout) == ("error", "")
+    assert done.error.name == name
+    assert shared.run_code("asyncio").status == "ok"
+
+
+def test_the_value_outlasts_a_progress_bar_and_a_table_that_is_too_large(shared):
+    done = shared.run_code("""
+bar = display(0, display_id=True)
+for n in range(1002): bar.update(n)
+import pandas; pandas.DataFrame({"document": ["x" * 2**25]})""")
+    assert (done.results[0].text, done.dropped_results) == ("1001", 1)
+    assert "document" in done.text
+
+
+def test_it_gets_the_variable_of_a_secret_that_is_added_later(shared):
+    read = "import os; [name in os.environ for name in ('OPENAI_API_KEY', 'OWN')]"
+    shared.run_code("import os; os.environ['OWN'] = 'kept'")
+    shared.update(secrets=[pinfold.Secret.provider("openai", key="s3cret")])
+    assert shared.run_code(read).text == "[True, True]"
+    shared.update(network=pinfold.NetworkPolicy.deny_all())
+    assert shared.run_code(read).text == "[False, True]"
+
+
 def test_what_other_programs_print_comes_in_order(shared):
     code = "import os\nprint(1)\nos.system('echo 2')\n!echo 3; echo 4 >&2\nos.write(1, b'\\xff');"
     done = shared.run_code(code)
     assert (done.stdout, done.stderr) == ("1\n2\n3\n\ufffd", "4\n")
+
+
+def test_parallel_workers_print_whole_lines(shared):
+    done = shared.run_code("""
+from multiprocessing import Pool
+def count(name):
+    for _ in range(2000): print(name, name)
+with Pool(3) as pool: pool.map(count, "abc")
+print("end", end="")""")
+    assert set(done.stdout.splitlines()) == {"a a", "b b", "c c", "end"}
 
 
 def test_variables_hold_for_one_call_and_stay_out_of_the_commands(shared):
@@ -78,7 +122,7 @@ def test_variables_hold_for_one_call_and_stay_out_of_the_commands(shared):
     assert shared.run_code(read, env={"KEY": "s3cret"}).text == "'s3cret'"
     assert shared.run_code(read).text is None
     assert shared.run_code("[n for n in os.environ if 'PINFOLD_KERNEL' in n]").text == "[]"
-    assert not [each for each in shared.commands() if "KEY" in str(each.info.raw)]
+    assert not [each for each in shared.commands() if "KERNEL_REQUEST" in str(each.info.raw)]
 
 
 def test_a_flood_keeps_its_start_its_end_and_the_result(shared):

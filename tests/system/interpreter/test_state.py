@@ -31,8 +31,11 @@ def test_a_death_is_told_once_with_its_cause(client):
 
 def test_an_idle_kernel_lets_the_sandbox_stop_and_the_next_call_says_so(client):
     with pinfold.Sandbox.create(client=client, idle="2s") as sandbox:
+        busy = sandbox.start(["sleep", "600"])  # Else it might stop while the kernel starts.
         sandbox.run_code("gone = 1")
+        busy.kill()
         eventually(lambda: sandbox.refresh().status == "stopped", within=120)
+        sandbox.start(["sleep", "600"])
         done = pinfold.Sandbox.get(sandbox.name, client=client).run_code("gone")
         assert (done.error.name, done.state_lost.code) == ("NameError", "stopped")
 

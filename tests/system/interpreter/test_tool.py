@@ -50,6 +50,7 @@ async def test_so_does_a_client_of_mcp(server, sandbox):
     )
     async with Client(parameters) as model:
         text, *plots = (await model.call_tool("run_code", CELL)).content
+    assert text.text.startswith("[This ran in a new kernel")
     assert "Tue     5" in text.text
     [plot] = plots
     assert has_bars(Image.open(io.BytesIO(base64.b64decode(plot.data))))

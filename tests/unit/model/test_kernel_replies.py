@@ -33,6 +33,8 @@ def read(*lines):
         [{"type": "stdout", "text": 1}],
         [{"type": "stdout", "text": "x" * 200}] * 2,
         [result()] * 4,
+        [{**result(), "kind": "update_display_data", "display": str(n)} for n in range(4)],
+        [{"type": "value", "text": ""}] * 2,
         [result(text="x" * 600)] * 2,
         [{**result(), "data": []}],
         [{"type": "error", "name": "E", "value": "", "traceback": "x" * 30_000}],

@@ -84,7 +84,7 @@ class Execution:
     execution_count: int | None
     """The code's number in its kernel, from 1. It is None if the code never began."""
     dropped_results: int
-    """How many results were left out, for being past the limits."""
+    """How many results were left out, for being past the limits. The value keeps its `text`."""
 
     @property
     def text(self) -> str | None:

@@ -50,7 +50,8 @@ class Reply:
         self._room = dict.fromkeys(self._streams, limits.head + limits.tail + _GAP)
         self._results: list[CodeResult] = []
         self._displays: dict[str, int] = {}
-        self._result_count = self._result_bytes = 0
+        self._result_bytes = 0
+        self._has_spare_value = False
         self._error: CodeError | None = None
         self._lost: StateLoss | None = None
         self._execution: Execution | None = None
@@ -98,6 +99,11 @@ class Reply:
                 return kind, text
             case "result":
                 return kind, self._add_result(event, size)
+            case "value":
+                _require(not self._has_spare_value)
+                self._has_spare_value = True
+                self._results.append(_result({"text/plain": _text(event["text"])}, is_main=True))
+                return "result", self._results[-1]
             case "error":
                 keys = ("name", "value", "traceback")
                 self._error = CodeError(**{key: _text(event[key]) for key in keys})
@@ -119,15 +125,14 @@ class Reply:
         return None
 
     def _add_result(self, event: dict[str, Any], size: int) -> CodeResult:
-        self._result_count += 1
         self._result_bytes += size
-        _require(self._result_count <= self._limits.results)
         _require(self._result_bytes <= self._limits.result_bytes)
         result = _result(_typed(event["data"], dict), is_main=event["kind"] == "execute_result")
         display = event["display"] if isinstance(event["display"], str) else None
         if event["kind"] == "update_display_data" and display in self._displays:
             self._results[self._displays[display]] = result
             return result
+        _require(len(self._results) - self._has_spare_value < self._limits.results)
         if display:
             self._displays[display] = len(self._results)
         self._results.append(result)

@@ -56,7 +56,7 @@ async def run_code(call: ToolCall, code: str, timeout: int = 120, restart: bool 
     restart_key = f"{call.key}/restart" if restart and call.key else None
     try:
         await _send(workspace, calls.start(name, restart=restart), restart_key)
-        return _show((await _send(workspace, run, call.key)).execution())
+        return _show((await _send(workspace, run, call.key)).execution(), restart)
     except KernelError as error:
         raise ToolError(error.message) from error
 
@@ -80,7 +80,7 @@ async def _send(workspace: Workspace, call: KernelCall, key: str | None) -> Repl
     return reply
 
 
-def _show(execution: Execution) -> ToolResult:
+def _show(execution: Execution, has_restarted: bool) -> ToolResult:
     """Word an execution for the model."""
     outcome = _OUTCOMES[execution.status]
     if execution.status == "timed_out" and execution.execution_count is None:
@@ -88,6 +88,9 @@ def _show(execution: Execution) -> ToolResult:
     parts = [outcome]
     if lost := execution.state_lost:
         parts.append(f"[{lost.message} Its variables and imports are gone. Files are kept.]")
+    elif execution.execution_count == 1 and not has_restarted:
+        # A run that was forked or rewound remembers variables that its sandbox never had.
+        parts.append("[This ran in a new kernel, which had no variables or imports.]")
     pictures: list[Attachment] = []
     results = "\n".join(_describe(result, pictures) for result in execution.results)
     sections = {

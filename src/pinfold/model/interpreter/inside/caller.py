@@ -94,10 +94,16 @@ def _ask(record: dict[str, Any], action: str) -> Any:
     return {}
 
 
+def _is_copied(record: dict[str, Any]) -> bool:
+    """Say whether a record came from another sandbox, by a fork or in an image."""
+    return record.get("sandbox") != socket.gethostname()
+
+
 def _run(record: dict[str, Any], request: dict[str, Any]) -> None:
-    if not (keeper := _connect(record)):
+    if _is_copied(record) or not (keeper := _connect(record)):
         _say("absent")
         return
+    request["inherited"] = dict(os.environ)
     with contextlib.suppress(ConnectionError):
         keeper.sendall(json.dumps(request).encode() + b"\n")
         for line in keeper.makefile("rb"):
@@ -108,16 +114,15 @@ def _run(record: dict[str, Any], request: dict[str, Any]) -> None:
                     return
     _say("lost", **_KILLED)
     _say("end", status="died")
-    with contextlib.suppress(OSError):
-        _write(f"{record['runtime']}/ended", {"untold": None})
+    if _is_private(record["runtime"]):
+        with contextlib.suppress(OSError):
+            _write(f"{record['runtime']}/ended", {"untold": None})
 
 
 def _loss(record: dict[str, Any]) -> Any:
     """Say why the kernel of a record is gone, unless nobody needs to be told."""
-    if record.get("sandbox") != socket.gethostname():
-        return None  # The record was copied from another sandbox, by a fork or in an image.
-    if not _is_private(record["runtime"]):
-        return _STOPPED
+    if not _is_private(record.get("runtime", "")):
+        return None if _is_copied(record) else _STOPPED
     return _read(f"{record['runtime']}/ended").get("untold", _KILLED)
 
 
@@ -196,6 +201,8 @@ def _start(path: str, request: dict[str, Any]) -> None:
     """Start a kernel. A restart ends the old one last, so that one that fails loses nothing."""
     old, is_restart = _read(path), request["action"] == "restart"
     if not is_restart and _connect(old):
+        if _is_copied(old):  # A fork with memory brought the kernel, so its loss must be told here.
+            _write(path, {**old, "sandbox": socket.gethostname()})
         return
     chosen = {key: request.get(key) or old.get(key) for key in ("python", "cwd")}
     chosen["cwd"] = chosen["cwd"] and os.path.abspath(chosen["cwd"])

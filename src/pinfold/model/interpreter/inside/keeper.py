@@ -26,12 +26,12 @@ _RUNTIME = Path(__file__).parent
 _CHANNELS = ("shell", "iopub", "stdin", "control", "hb")
 _GRACE_SECONDS = 10
 _INTERRUPT_SECONDS = 4
-_EXIT_SECONDS = 5
+_EXIT_SECONDS = 15
 _LOOK_SECONDS = 2
 _PIPE_BYTES = 2**16
 _MAX_PIPE_BYTES = 2**20
 _MAX_REQUEST_BYTES = 8 * 2**20
-_MAX_ERROR = 25_000
+_MAX_TEXT = 25_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ENDED = {"code": "restarted", "message": "The kernel was restarted or stopped on request."}
 _DEAF = {"code": "unresponsive", "message": "The code ignored its interrupt, so it was killed."}
@@ -91,6 +91,8 @@ class _Cell:
         self._streams = {n: _Stream(limits["head"], limits["tail"]) for n in ("stdout", "stderr")}
         self._results, self._result_bytes = limits["results"], limits["result_bytes"]
         self._dropped = 0
+        self._displays: set[str] = set()
+        self._has_spare = True
 
     def cut_short(self, status: str) -> None:
         if not self.cut.done():
@@ -113,7 +115,7 @@ class _Cell:
             self._add_result(kind, content)
         elif kind == "error":
             texts = content["ename"], content["evalue"], "\n".join(content["traceback"])
-            plain = (_excerpt(_COLOUR.sub("", t), _MAX_ERROR // 2, _MAX_ERROR // 2) for t in texts)
+            plain = (_excerpt(_COLOUR.sub("", t), _MAX_TEXT // 2, _MAX_TEXT // 2) for t in texts)
             self.error = {key: next(plain) for key in ("name", "value", "traceback")}
         elif kind == "status" and content["execution_state"] == "idle" and not self.idle.done():
             self.idle.set_result(None)
@@ -137,12 +139,19 @@ class _Cell:
                 data[key] = _excerpt(data[key], self._limits["head"], self._limits["tail"])
         display = content.get("transient", {}).get("display_id")
         line = json.dumps({"type": "result", "kind": kind, "display": display, "data": data})
-        if self._results and len(line) <= self._result_bytes:
-            self._results -= 1
+        is_new = kind != "update_display_data" or display not in self._displays
+        if self._results >= is_new and len(line) <= self._result_bytes:
+            self._results -= is_new
             self._result_bytes -= len(line)
+            self._displays.update(filter(None, [display]))
             self._send(line)
-        else:
-            self._dropped += 1
+            return
+        self._dropped += 1
+        if kind == "execute_result" and self._has_spare:
+            # The cell's value comes last, when the limits may be spent, and matters most.
+            self._has_spare = False
+            text = _excerpt(content["data"]["text/plain"], _MAX_TEXT // 2, _MAX_TEXT // 2)
+            self.say("value", text=text)
 
     def _send(self, line: str) -> None:
         # This never waits, so that a slow caller cannot delay a timeout. The limits bound it.
@@ -329,8 +338,9 @@ class _Keeper:
                 self._untold = None
             content = {"code": cell.request["code"], "silent": False}
             content.update(allow_stdin=False, stop_on_error=False)
+            variables = {key: cell.request[key] for key in ("env", "inherited")}
             cell.message_id = await self._kernel.send(
-                "shell", "execute_request", content, env=cell.request["env"]
+                "shell", "execute_request", content, **variables
             )
             await _first(cell.idle, cell.cut)
             was_interrupted = await self._interrupt(cell)

@@ -17,6 +17,7 @@ import signal
 import site
 import subprocess
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from typing import Any
 _RUNTIME = Path(__file__).parent
 _TABLE = "application/vnd.pinfold.table+json"
 _MAX_ROWS, _MAX_COLUMNS = 1000, 100
+_OWN_VARIABLES = {"PATH", "VIRTUAL_ENV", "PIP_PYTHON"}
+_SECOND_TRY = "PINFOLD_KERNEL_SECOND_TRY"
 _INLINE = "module://matplotlib_inline.backend_inline"
 
 
@@ -68,8 +71,8 @@ class _InlinePlots:
 class _Hooks:
     """These prepare the process for each cell, and tidy up after it."""
 
-    def __init__(self, app: Any, packages: list[str]) -> None:
-        self._app, self._packages = app, packages
+    def __init__(self, app: Any, packages: list[str], inherited: dict[str, str]) -> None:
+        self._app, self._packages, self._inherited = app, packages, inherited
         self._known = _path_files()
         self._replaced: dict[str, str | None] = {}
         self._plots: Any = _InlinePlots()
@@ -77,28 +80,37 @@ class _Hooks:
 
     def before(self, *_: object) -> None:
         self._plots.forget()
-        self._see_new_packages()
+        self._app.shell._last_traceback = None
+        self.see_new_packages()
         self._restore_variables()
-        for name, value in self._app.kernel.get_parent()["metadata"].get("env", {}).items():
+        request = self._app.kernel.get_parent()["metadata"]
+        self._inherit(request.get("inherited", self._inherited))
+        for name, value in request.get("env", {}).items():
             self._replaced[name], os.environ[name] = os.environ.get(name), value
 
-    def after(self, *_: object) -> None:
+    def after(self, result: Any) -> None:
         self._restore_variables()
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        if result and not result.success and self._app.shell._last_traceback is None:
+            # IPython only prints some exceptions, such as groups, so the cell would count as ok.
+            error = result.error_before_exec or result.error_in_exec
+            lines = traceback.format_exception_only(type(error), error)
+            self._app.shell._showtraceback(type(error), error, lines)
+        _flush()
         # IPython would keep every picture for as long as the kernel lives.
         getattr(self._app.shell.history_manager, "outputs", {}).clear()
 
     def _restore_variables(self) -> None:
         while self._replaced:
-            name, value = self._replaced.popitem()
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+            _set_variable(*self._replaced.popitem())
 
-    def _see_new_packages(self) -> None:
+    def _inherit(self, variables: dict[str, str]) -> None:
+        """Follow the changes to the sandbox's variables, as a new command does."""
+        for name in {*variables, *self._inherited} - _OWN_VARIABLES:
+            if variables.get(name) != self._inherited.get(name):
+                _set_variable(name, variables.get(name))
+        self._inherited = variables
+
+    def see_new_packages(self) -> None:
         """Do what a new Python would, for packages that were installed since, editable ones too."""
         importlib.invalidate_caches()
         if new := _path_files() - self._known:
@@ -106,6 +118,19 @@ class _Hooks:
             for file in sorted(new):
                 site.addpackage(str(file.parent), file.name, {*sys.path})
             sys.path.sort(key=self._packages.__contains__)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def _path_files() -> set[Path]:
@@ -149,6 +174,22 @@ def _make_app() -> Any:
     return app
 
 
+def _load(packages: list[str], inherited: dict[str, str]) -> Any:
+    """Make the application. If the user's versions cannot run it, start again without them."""
+    if os.environ.pop(_SECOND_TRY, None):
+        sys.path.sort(key=lambda entry: entry not in packages)
+        app = _make_app()
+        sys.path.sort(key=packages.__contains__)
+        return app
+    try:
+        return _make_app()
+    except Exception:
+        if not packages:
+            raise
+        again = [sys.executable, "-u", __file__, *packages]
+        os.execve(sys.executable, again, {**inherited, _SECOND_TRY: "1"})
+
+
 @contextlib.contextmanager
 def _cancelled_by_interrupt(cell: asyncio.Future[Any]) -> Iterator[None]:
     """Let SIGINT end a cell that has `await`. ipykernel's own handler does not wake the loop."""
@@ -166,15 +207,19 @@ def _cancelled_by_interrupt(cell: asyncio.Future[Any]) -> Iterator[None]:
         signal.signal(signal.SIGINT, earlier)
 
 
-def _adjust(shell: Any) -> None:
+def _adjust(shell: Any, hooks: _Hooks) -> None:
     program = shutil.which("bash") or "/bin/sh"
 
     def system(line: str) -> None:
         """Run a `!` line with no terminal. IPython would go on to the next after an interrupt."""
         expanded = shell.var_expand(line, depth=1)
+        _flush()
         shell.user_ns["_exit_code"] = subprocess.call([program, "-c", expanded])
+        hooks.see_new_packages()
 
     shell.system = system
+    # IPython's own would let the rest of the cell run, and then end the kernel.
+    shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
     shell.kernel._cancel_on_sigint = _cancelled_by_interrupt
     # IPython would keep a copy of all that a cell prints.
     shell._tee = lambda channel: contextlib.nullcontext()
@@ -188,12 +233,16 @@ def _adjust(shell: Any) -> None:
 
 
 def _main(packages: list[str]) -> None:
+    inherited = dict(os.environ)
     _prepare_environment(packages)
-    app = _make_app()
-    _adjust(app.shell)
-    hooks = _Hooks(app, packages)
+    app = _load(packages, inherited)
+    hooks = _Hooks(app, packages, inherited)
+    _adjust(app.shell, hooks)
     app.shell.events.register("pre_run_cell", hooks.before)
     app.shell.events.register("post_run_cell", hooks.after)
+    for stream in (sys.stdout, sys.stderr):
+        # Unbuffered, `print` writes in pieces, so the lines of parallel workers would be mixed.
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     sys.argv = [""]  # Code that reads its arguments then finds none.
     app.start()
 
