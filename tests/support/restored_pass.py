@@ -10,7 +10,7 @@ _create = Api.create
 
 
 def resumed(api, **body):
-    box = _create(api, **body | {"pausable": True})
+    box = _create(api, **body | {"pausable": True, "persistent": True})
     api.post(f"{box.extras_path}/pause")
     return _checked(box.resume())
 
