@@ -2,17 +2,24 @@
 
 import contextlib
 import dataclasses
+import gzip
+import io
 import json
+import math
 import os
 import signal
+import tarfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+from pinfold import Client, InvalidRequestError, Sandbox, Snapshot
 from pinfold.control.network.host_network import load_host_network, save_host_network
-from tests.support.api import EXTRAS, ApiError, refusal
+from pinfold.model.io import tar
+from tests.support.api import EXTRAS, Api, ApiError, refusal
 from tests.support.network import PROXY_LOGIN, PROXY_PORT, PUBLIC
 from tests.support.probes import ALLOWED, curl, files_with
 from tests.support.server import Server, eventually
@@ -99,13 +106,41 @@ def test_no_token_is_in_an_echo_an_answer_or_the_home(online, providers, log_in,
         assert files_with(online.home / name, *providers.tokens) == []
 
 
+def test_a_token_that_any_page_of_its_host_shows_is_masked(providers, log_in, box, internet):
+    grant = log_in("anthropic")
+
+    def show(request):
+        body = gzip.compress(grant.access.encode())
+        request.send_response(302)
+        request.send_header("Location", f"https://{ALLOWED}/?token={grant.access}")
+        request.send_header("Content-Encoding", "gzip")
+        request.send_header("Content-Length", str(len(body)))
+        request.end_headers()
+        request.wfile.write(body)
+
+    for path in ("/v1/models", "/needs-no-token"):
+        internet.routes[path] = show
+        said = curl(box, "-i", "--compressed", f"https://api.anthropic.com{path}").stdout
+        assert (grant.access in said, said.count("*" * len(grant.access))) == (False, 2)
+
+
 def test_the_token_goes_only_to_an_agents_calls(providers, log_in, box, internet):
     log_in("anthropic")
     for path in ("api/oauth/claude_cli/create_api_key", "v1/messages/../files", "v1/organizations"):
         assert curl(box, "--path-as-is", "-d", "{}", f"https://api.anthropic.com/{path}").code == 0
-    assert curl(box, "-d", "{}", "http://api.anthropic.com/v1/models").code == 0
-    assert curl(box, "http://api.anthropic.com/v1/models").code == 0
-    assert [each["headers"].get("authorization") for each in internet.requests] == [None] * 5
+    models = "api.anthropic.com/v1/models"
+    other_port = internet.serve(0, internet.http, tls=True)
+    for arguments in (
+        ["-d", "{}", f"https://{models}"],
+        ["-H", "X-HTTP-Method-Override: POST", f"https://{models}"],
+        ["-H", "X-Original-URL: /api/oauth/profile", f"https://{models}"],
+        [f"https://{models}/..%2F..%2Fapi%2Foauth%2Fprofile"],
+        ["https://api.anthropic.com/other/v1/models"],
+        [f"https://api.anthropic.com:{other_port}/v1/models"],
+        [f"http://{models}"],
+    ):
+        assert curl(box, *arguments).code == 0
+    assert [each["headers"].get("authorization") for each in internet.requests] == [None] * 10
     assert curl(box, "-d", "{}", "https://platform.claude.com/v1/oauth/token").code
     status, said = call(box, "openai")
     assert (status, "is for api.anthropic.com" in said) == (400, True)
@@ -131,6 +166,53 @@ def test_a_caller_chooses_no_host_and_no_other_projects_login(online, providers,
     status, said = call(box)
     box.delete()
     assert (status, FIX in said, providers.calls) == (400, True, [])
+
+
+def test_only_a_token_for_the_whole_project_changes_or_lends_a_login(online, log_in, box):
+    body = log_in().body()
+    policy = f"/v2/sandboxes/sessions/{box.sandbox['currentSessionId']}/network-policy"
+    for limit in ({"readOnly": True}, {"sandbox": box.name}):
+        made = online.api.post(f"{EXTRAS}/tokens", {"name": "limited", **limit})
+        api = Api(online.url, made["secret"])
+        assert refusal(api.request, "PUT", PATH, body).status == 403
+        assert refusal(api.delete, PATH).status == 403
+        assert refusal(api.post, policy, POLICY).status == 403
+        assert "readOnly" in limit or refusal(api.get, PATH).status == 403
+        online.api.delete(f"{EXTRAS}/tokens/{made['token']['id']}")
+
+
+def test_no_snapshot_or_archive_brings_a_claim_to_a_login(online, log_in):
+    log_in()
+    client = Client(url=online.url, token=online.token)
+    source = online.api.create(image="tiny", networkPolicy=POLICY)
+    snapshot = Sandbox.get(source.name, client=client).snapshot()
+    with Sandbox.create(snapshot=snapshot, persistent=False, client=client) as copy:
+        assert "injectionRules" not in copy.info.raw["networkPolicy"]
+    snapshot.export(exported := io.BytesIO())
+    source.delete()
+    assert NAME.encode() not in exported.getvalue()
+
+    def imported(rule):
+        archive = _with_rule(exported.getvalue(), {"subscription": NAME, **rule})
+        return Snapshot.import_archive(archive, client=client)
+
+    with Sandbox.create(
+        snapshot=imported({"headers": {}}), persistent=False, client=client
+    ) as copy:
+        assert "injectionRules" not in copy.info.raw["networkPolicy"]
+    for disguise in ({"reply": {"status": 204}}, {"forward_url": f"https://{ALLOWED}/"}):
+        with pytest.raises(InvalidRequestError, match="cannot have a subscription"):
+            imported(disguise)
+
+
+def _with_rule(archive, rule):
+    """Return an exported snapshot whose policy has this rule for ChatGPT."""
+    with tarfile.open(fileobj=io.BytesIO(archive)) as members:
+        first, second = members.next(), members.next()
+        manifest = json.load(members.extractfile(first))
+    manifest["network"]["domains"] = [{"pattern": "chatgpt.com", "rules": [rule]}]
+    changed = tar.private_file(first.name, json.dumps(manifest).encode(), 0)
+    return io.BytesIO(changed + archive[second.offset :])
 
 
 def test_a_refresh_cuts_no_call_but_forgetting_the_login_does(online, providers, log_in, box):
@@ -174,10 +256,14 @@ def test_a_revoked_login_says_how_to_mend_it(online, providers, log_in, box, pro
 def test_a_provider_that_fails_for_a_while_ends_no_login(providers, log_in, box):
     log_in(expires_in_s=EXPIRED)
     providers.before_refresh = lambda: 429
+    began = time.monotonic()
     status, said = call(box)
     assert (status, "renewed at auth.openai.com: it answered 429" in said) == (503, True)
+    # However often a sandbox calls, the pause between two refreshes doubles.
+    curl(box, "-d", "{}", *[CALLS["openai"]] * 20)
+    assert len(providers.refreshes) <= 2 + math.log2(1 + time.monotonic() - began)
     providers.before_refresh = lambda: None
-    eventually(lambda: call(box)[0] == 200)
+    eventually(lambda: call(box)[0] == 200, within=120)
 
 
 def test_the_token_endpoint_is_guarded_like_any_host(providers, log_in, box, internet):
@@ -190,7 +276,7 @@ def test_the_token_endpoint_is_guarded_like_any_host(providers, log_in, box, int
 def test_calls_go_on_while_the_server_or_the_gateway_is_replaced(online, providers, log_in, box):
     log_in(expires_in_s=EXPIRED)
     assert call(box)[0] == 200
-    box.start("sh", "-c", f"for n in $(seq 900); do curl -sd x {CALLS['openai']}; sleep 0.1; done")
+    box.start("sh", "-c", f"while sleep 0.1; do curl -m 5 -sd x {CALLS['openai']} >/dev/null; done")
 
     def calls_go_on():
         providers.calls.clear()
@@ -230,14 +316,13 @@ def _listens(server):
 
 def test_an_answer_that_the_disk_refuses_is_stored_later(online, providers, log_in, box):
     log_in(expires_in_s=EXPIRED)
-    directory, aside = online.home / "subscriptions", online.home / "aside"
-    directory.rename(aside)
-    directory.touch()
+    [path] = (online.home / "subscriptions").iterdir()
+    path.unlink()
+    path.mkdir()
     try:
         assert call(box)[0] == 200
     finally:
-        directory.unlink()
-        aside.replace(directory)
+        path.rmdir()
     online.restart()
     assert call(box.refresh())[0] == 200
     assert len(providers.refreshes) == 1
@@ -255,6 +340,7 @@ def test_a_backup_leaves_logins_out_and_a_damaged_one_stops_nothing(start_server
 
     [path] = (original.home / "subscriptions").iterdir()
     path.write_text("{")
+    path.with_name("unreadable.json").mkdir()
     original.restart()
     assert FIX in refusal(original.api.get, PATH).message
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from pinfold.host.network import normalise_cidr, normalise_domain
 from pinfold.host.network.broker import check_rule
-from pinfold.model.egress.policy import Domain, Policy
+from pinfold.model.egress.policy import Domain, Policy, Rule
 from pinfold.model.egress.subscriptions import ISSUER_AT
 from pinfold.model.errors import InvalidRequestError
 
@@ -19,9 +19,8 @@ def checked_policy(policy: Policy) -> Policy:
     try:
         for domain, rule in ((each, rule) for each in policy.domains for rule in each.rules):
             check_rule(rule)
-            if rule.subscription and normalise_domain(domain.pattern) not in ISSUER_AT:
-                hosts = " or ".join(ISSUER_AT)
-                raise InvalidRequestError(f"A subscription is added only at {hosts}.")
+            if rule.subscription:
+                _check_subscription(domain, rule)
         return dataclasses.replace(
             policy,
             domains=tuple(Domain(normalise_domain(d.pattern), d.rules) for d in policy.domains),
@@ -30,6 +29,14 @@ def checked_policy(policy: Policy) -> Policy:
         )
     except InvalidRequestError as error:
         raise InvalidRequestError(f"networkPolicy: {error.message}") from None
+
+
+def _check_subscription(domain: Domain, rule: Rule) -> None:
+    # An archive loses its rules that add secrets, so it could hide one in a rule of another kind.
+    if rule.diverts:
+        raise InvalidRequestError("A rule that answers or forwards cannot have a subscription.")
+    if normalise_domain(domain.pattern) not in ISSUER_AT:
+        raise InvalidRequestError(f"A subscription is added only at {' or '.join(ISSUER_AT)}.")
 
 
 def check_size(policy: Policy) -> None:

@@ -62,7 +62,7 @@ class SubscriptionStore:
                 if stored["format"] > FORMAT:
                     raise ValueError
                 subscription = _SHAPE.validate_json(self._vault.open(stored["sealed"]))
-            except (ValueError, KeyError, TypeError, AttributeError, WrongKeyError):
+            except (OSError, ValueError, KeyError, TypeError, AttributeError, WrongKeyError):
                 log.warning("%s cannot be read, so its user must log in again", path)
             else:
                 found[subscription.key] = subscription

@@ -9,12 +9,15 @@ import ssl
 from importlib.metadata import version
 from typing import Any
 
+from pinfold.host.network.broker import verifying_context
 from pinfold.model.egress.subscriptions import ISSUERS, Login, claims_of
 from pinfold.model.units import DAY_MS, MIB, SECOND_MS, now_ms
 
 TOKEN_PATTERN = r"[!-~]{16,16384}"
-_SILENCE_S = 30
-_USUAL_LIFETIME_S = 3600
+_HANDSHAKE_S = 30
+_ANSWER_S = 120
+"""The answer may be the only copy of the login, so this outlasts a front end's own time limit."""
+_SHORTEST_LIFETIME_S, _USUAL_LIFETIME_S = 60, 3600
 _LONGEST_LIFETIME_MS = 3650 * DAY_MS
 _FINAL_CODES = (
     "invalid_grant",
@@ -44,7 +47,8 @@ def refresh(login: Login, connection: socket.socket, extra_ca_pem: str) -> Login
         )
     error = answer.get("error")
     code = error.get("code") if isinstance(error, dict) else error
-    if status == 401 or (status in (400, 403) and code in _FINAL_CODES):
+    # A proxy or a front end may answer 401 too, but with a page instead of JSON.
+    if (status == 401 and answer) or (status in (400, 403) and code in _FINAL_CODES):
         raise LoginEndedError
     raise RefreshError("its answer has no token" if status == 200 else f"it answered {status}")
 
@@ -55,14 +59,13 @@ def _post(login: Login, plain: socket.socket, extra_ca_pem: str) -> tuple[int, d
     grant |= {"client_id": issuer.client_id}
     grant |= {"scope": " ".join(login.scopes)} if login.scopes else {}
     headers = {"Content-Type": "application/json", "User-Agent": f"pinfold/{version('pinfold')}"}
-    trust = ssl.create_default_context()
-    if extra_ca_pem:
-        trust.load_verify_locations(cadata=extra_ca_pem)
+    trust = verifying_context(extra_ca_pem, http2=False)
     client = http.client.HTTPSConnection(issuer.token_host, context=trust)
     try:
         with plain:
-            plain.settimeout(_SILENCE_S)
+            plain.settimeout(_HANDSHAKE_S)
             client.sock = trust.wrap_socket(plain, server_hostname=issuer.token_host)
+        client.sock.settimeout(_ANSWER_S)
         client.request("POST", issuer.token_path, json.dumps(grant), headers)
         with client.getresponse() as response:
             status, body = response.status, response.read(MIB)
@@ -89,4 +92,4 @@ def _expiry(answer: dict[str, Any]) -> int:
     if not isinstance(lifetime, int):
         expiry = claims_of(answer["access_token"]).get("exp")
         lifetime = expiry - now // SECOND_MS if isinstance(expiry, int) else _USUAL_LIFETIME_S
-    return now + min(max(lifetime, 1) * SECOND_MS, _LONGEST_LIFETIME_MS)
+    return now + min(max(lifetime, _SHORTEST_LIFETIME_S) * SECOND_MS, _LONGEST_LIFETIME_MS)

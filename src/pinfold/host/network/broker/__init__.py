@@ -5,7 +5,12 @@ and back, so no byte of a client's framing reaches a server. Between the two sid
 applies the `rules`, and `responses` and `redaction` take the secrets out of whatever returns.
 """
 
-from pinfold.host.network.broker.keys import new_authority, new_signing_key, public_jwks
+from pinfold.host.network.broker.keys import (
+    new_authority,
+    new_signing_key,
+    public_jwks,
+    verifying_context,
+)
 from pinfold.host.network.broker.rules import check_rule
 
-__all__ = ["check_rule", "new_authority", "new_signing_key", "public_jwks"]
+__all__ = ["check_rule", "new_authority", "new_signing_key", "public_jwks", "verifying_context"]
