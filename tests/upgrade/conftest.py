@@ -18,6 +18,7 @@ from tests.support.models import Call, Reply, ScriptedModel, in_order
 from tests.support.network import Internet
 from tests.support.online import NETWORK
 from tests.support.server import Server, eventually
+from tests.support.subscriptions import Providers
 from tests.upgrade import fill, releases
 
 _SETTINGS = f'{NETWORK}[defaults]\ntimeout = "2h"\nvcpus = 1\n'
@@ -25,6 +26,15 @@ _PROJECT = f"""image = "{fill.IMAGE}"
 [agents.mine]
 launch = ["sh", "-c", "echo from-pane > pane.txt; echo fresh; exec cat"]
 resume = ["sh", "-c", "echo resumed; exec cat"]
+"""
+# The last step of `pane login`, whose others need the real Codex.
+_KEEP_LOGIN = """
+import pathlib, sys, pinfold
+from pinfold.panes import logins, project, state
+pane, found = pinfold.Sandbox.get("pane"), project.load_project(pathlib.Path.cwd())
+pane.run("mkdir ~/.codex; cat > ~/.codex/auth.json", shell=True, stdin=sys.argv[1], check=True)
+logins.Login(state.State(), found, found.find_agent("codex")).keep(pane)
+pane.run("rm -r ~/.codex", shell=True, check=True)
 """
 _NOT_INHERITED = ("ANTHROPIC_", "OPENAI_", "GOOGLE_", "GEMINI_", "GIT_", "XDG_", "HERDR_", "TMUX")
 
@@ -108,6 +118,8 @@ def _fill(site):
     site.made = json.loads(site.run(site.python, fill.__file__, cwd=directory))
     flags = ("--agent", "mine", "--name", "pane", "--env", "GIVEN=then", "--port", "3111")
     site.cli("pane", "start", "--yes", "--trust", "--detach", "--allow", "app.test", *flags)
+    site.providers = Providers(site.internet)
+    site.run(site.python, "-c", _KEEP_LOGIN, site.providers.log_in("openai").codex_file())
     model = ("--model", "scripted", "--base-url", f"{site.model.url}/v1")
     # Its worker leaves when it is idle, so that today's code is what goes on with the run.
     sandbox = ("--image", fill.IMAGE, "--idle-timeout", "1s")

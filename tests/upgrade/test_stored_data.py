@@ -11,6 +11,8 @@ import pytest
 
 from pinfold import Drive, Mount, Sandbox, Snapshot
 from pinfold.model.units import DAY_MS
+from pinfold.panes import installs
+from pinfold.panes.agents import BUILT_IN
 from tests.support import leftovers
 from tests.support.api import SANDBOXES, SNAPSHOTS, Api, Box, refusal
 from tests.support.backup_rewriting import streams_of
@@ -210,6 +212,23 @@ def test_a_pane_is_replaced_with_the_flags_that_it_had(upgraded):
     assert sandbox.info.ports == (3111,)
     assert {"app.test", "registry.test"} <= {*sandbox.info.raw["networkPolicy"]["allowedDomains"]}
     upgraded.cli("pane", "rm", "--force", "pane")
+
+
+def test_a_stored_login_moves_to_the_server_which_refreshes_it(upgraded):
+    client = upgraded.client()
+    drive = Drive.get_or_create(installs.drive_name(BUILT_IN["codex"], IMAGE), client=client)
+    with Sandbox.create(image=IMAGE, mounts={"/a": drive}, persistent=False, client=client) as box:
+        box.files.write("/a/bin/codex", "#!/bin/sh\nexec cat\n", mode=0o755)
+    upgraded.cli("pane", "start", "--yes", "--trust", "--detach", "--agent=codex", "--name=codex")
+    with upgraded.providers as providers:
+        providers.grants[0].access = "expired"
+        models = ["curl", "-fsS", "https://chatgpt.com/backend-api/codex/models"]
+        upgraded.sandbox("codex").run(models, check=True)
+    assert len(providers.refreshes) == 1
+    record = upgraded.directory / ".local/state/pinfold/panes/logins/codex.json"
+    assert json.loads(record.read_text())["files"] == {}
+    upgraded.cli("pane", "rm", "--force", "codex")
+    drive.delete()
 
 
 def going_on(upgraded, *replies):
