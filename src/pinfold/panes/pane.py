@@ -27,7 +27,7 @@ Status = Literal["working", "waiting", "exited", "stopped", "starting", "missing
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """Keeps what the command line asked for, for `replace`. It names secrets but holds none."""
+    """Keeps what the command line asked for, for `replace`. It names each `--secret`."""
 
     directory: str = "."
     args: list[str] = field(default_factory=list)

@@ -1,11 +1,14 @@
 """What a run uploads and reaches, by default and by the project file."""
 
+import json
 import subprocess
+from datetime import timedelta
 
 import pytest
 
 import pinfold
 from pinfold.agent import Run
+from pinfold.sdk.sandbox import keep_alive
 from pinfold.workspace import Source, WorkspaceState
 from tests.support.agent_scenario import Forge, bash
 from tests.support.models import Reply, in_order
@@ -147,6 +150,14 @@ def test_a_run_works_in_the_projects_dev_container(sandboxed):
     assert "dev 0 /app pinfold.toml" in agent.results[0]
 
 
+def test_the_deadline_keeps_ahead_of_a_long_upload_or_create_command(sandboxed, monkeypatch):
+    monkeypatch.setattr(keep_alive, "_LOOK_SECONDS", 0.1)
+    with pinfold.Sandbox.create(image=TINY, timeout="2m") as box, keep_alive.kept_running(box):
+        first = (watched := pinfold.Sandbox.get(box.name)).info.expires_at
+        assert first - watched.info.created_at > timedelta(minutes=4)
+        eventually(lambda: watched.refresh().expires_at > first)
+
+
 def test_a_restored_sandbox_has_its_variables_and_secrets_which_the_run_never_stores(
     sandboxed, agent_home, tmp_path, monkeypatch
 ):
@@ -159,9 +170,12 @@ def test_a_restored_sandbox_has_its_variables_and_secrets_which_the_run_never_st
         '{"image": "default", "remoteEnv": {"LENT": "${localEnv:MINE}"},'
         ' "postStartCommand": "echo $LENT ${localEnv:MINE} > /dev/shm/started"}'
     )
-    echo = bash("echo $LENT $PASSED $FILED")
+    rules = [{"transform": [{"headers": {"Key": "hush-POLICY"}}]}]
+    (policy := tmp_path / "policy").write_text(json.dumps({"allow": {"filed.test": rules}}))
+    echo = bash("echo $LENT $PASSED $FILED $KEY")
     agent.model.script = in_order(bash("true"), Reply("."), echo, Reply("."))
     flags = ("--env-file", "../vars", "--secret", "api.test:Key=$KEY", "--tag", "team=a")
+    flags += ("--policy", "../policy", "--env", "KEY=hush-KEY")
     start(agent, "--trust", "--idle-timeout", "0s", *flags)
     [run] = Run.list()
     eventually(lambda: not run._folder.is_driven())
@@ -173,13 +187,43 @@ def test_a_restored_sandbox_has_its_variables_and_secrets_which_the_run_never_st
         later.delenv("MINE")
         assert b"your MINE, now unset" in agent.cli("resume", run.id, "Again.", exits=1).stdout
     eventually(lambda: not run._folder.is_driven())
+    policy.rename(aside := tmp_path / "aside")
+    assert b"Provide that, and try again" in agent.cli("resume", run.id, exits=1).stdout
+    eventually(lambda: not run._folder.is_driven())
+    aside.rename(policy)
     agent.cli("resume", run.id)
     restored = pinfold.Sandbox.get(run.workspace.name)
-    assert "hush-MINE hush-PASSED hush-FILED" in agent.results[1]
-    assert restored.info.raw["networkPolicy"]["injectionRules"][0]["domain"] == "api.test"
+    assert "hush-MINE hush-PASSED hush-FILED hush-KEY" in agent.results[1]
+    brokered = {rule["domain"] for rule in restored.info.raw["networkPolicy"]["injectionRules"]}
+    assert brokered == {"api.test", "filed.test"}
     assert restored.info.tags["team"] == "a"
     started = "hush-MINE hush-MINE\n"
     eventually(lambda: restored.run(["cat", "/dev/shm/started"]).stdout_text == started)
+
+
+def test_what_came_through_a_pipe_blocks_no_restore_and_its_secrets_are_reported_lost(sandboxed):
+    agent, rules = sandboxed, [{"transform": [{"headers": {"Key": "hush"}}]}]
+    agent.model.script = in_order(bash("true"), Reply("."), bash("true"), Reply("."))
+    policy = json.dumps({"allow": {"piped.test": rules}}).encode()
+    start(agent, "--idle-timeout", "0s", "--policy", "/dev/stdin", stdin=policy)
+    [run] = Run.list()
+    eventually(lambda: not run._folder.is_driven())
+    pinfold.Sandbox.get(run.workspace.name).delete()
+    assert b"The secrets for piped.test are gone" in agent.cli("resume", run.id, "Again.").stdout
+
+
+def test_a_clone_on_a_snapshot_is_fresh_and_keeps_the_dependencies(connected, online, tmp_path):
+    with Forge(tmp_path / "forge").serving(online.internet) as forge:
+        work = "echo old > calc.py; git commit -qam Old; mkdir node_modules; touch node_modules/a b"
+        look = "echo $(git log --format=%s) / $(ls) / $(ls node_modules)"
+        connected.model.script = in_order(bash(work), Reply("."))
+        start(connected, "--repo", forge.url)
+        snapshot = pinfold.Sandbox.get(Run.list()[0].workspace.name).snapshot()
+        forge.git("branch", "later", "trunk")
+        connected.model.script = in_order(bash(look), Reply("."))
+        start(connected, "--repo", forge.url, "--base", "later", "--from-snapshot", snapshot.id)
+    assert connected.results[-1].endswith("Start / AGENTS.md calc.py node_modules test_calc.py / a")
+    snapshot.delete(when_unused=True)
 
 
 def test_agreeing_to_the_upload_grants_no_approval(sandboxed):

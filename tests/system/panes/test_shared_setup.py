@@ -177,14 +177,55 @@ def test_a_snapshot_gives_its_tools_ignored_files_and_policy(dev, ways, way, set
         source.run("mkdir /workspace; chown 1000 /workspace", shell=True, sudo=True, check=True)
         sh(source, "git init -q; mkdir deps old; touch ~/tool deps/kept stale old/hidden")
         sh(source, "echo hidden > old/.gitignore; echo old > notes.txt")
+        sh(source, "git init -q deps; git init -q src")
         snapshot = source.snapshot()
     sandbox, apply = getattr(ways, way)("--from-snapshot", snapshot.id)
     assert sh(sandbox, "echo $(ls -A)") == ".git .gitignore deps notes.txt pinfold.toml src\n"
     found = sh(sandbox, "cat ~/tool && echo $(ls deps) $(cat notes.txt)")
     assert found == f"{'copy ' * bool(setup)}kept one two three\n"
+    assert sh(sandbox, "echo */.git") == "deps/.git\n"
     assert reach(sandbox) == {"only.test"}
     assert applied(dev, apply) == "no-changes"
     snapshot.delete(when_unused=True)
+
+
+def test_a_snapshot_with_memory_brings_no_process_into_the_new_files(dev):
+    pinfold.Engines.prepare_pausing(client=dev.client)
+    with pinfold.Sandbox.create(pausable=True, memory="256M", client=dev.client) as source:
+        source.start(["sleep", "4321"])
+        snapshot = source.snapshot(with_memory=True)
+    sandbox = dev.start("shell", "--from-snapshot", snapshot.id)
+    assert "4321" not in sh(sandbox, "cat /proc/[0-9]*/cmdline || :")
+    snapshot.delete(when_unused=True)
+
+
+def test_a_snapshots_link_to_a_drive_costs_the_drive_nothing(dev):
+    drive = pinfold.Drive.get_or_create(f"pane-{uuid.uuid4().hex[:8]}", client=dev.client)
+    with pinfold.Sandbox.create(mounts={"/data": drive}, client=dev.client) as source:
+        source.run("echo only > /data/copy; ln -s /data /workspace", shell=True, sudo=True)
+        snapshot = source.snapshot(stop=True)
+    flags = ("--from-snapshot", snapshot.id, "--mount", f"{drive.name}:/data")
+    started = dev.pane("start", "-yd", "-a", "shell", *flags)
+    assert "keeps only what git ignores" in started.stderr
+    name = started.stdout.strip()
+    assert sh(dev.sandbox(name), "ls -A /data; head -1 notes.txt") == "copy\none\n"
+    dev.pane("rm", "--force", name)
+    drive.delete()
+    snapshot.delete(when_unused=True)
+
+
+@pytest.mark.anyio
+async def test_mcp_deletes_no_pane_that_it_cannot_check_and_leaves_none_that_it_cannot_use(dev):
+    async with mcp_client(dev, "--workdir", "late") as client:
+        assert (await client.call_tool("bash", {"command": "true"})).is_error
+        assert not dev.statuses()
+        dev.write({"late/file": ""})
+        assert not (await client.call_tool("bash", {"command": "echo only > work"})).is_error
+        [name], [record] = dev.statuses(), dev.state.glob("panes/*.json")
+        record.rename(aside := dev.home / "record")
+        assert (await client.call_tool("sandbox_delete", {"name": "main"})).is_error
+        aside.rename(record)
+    assert "+only" in dev.pane("diff", name).stdout
 
 
 def test_a_whole_policy_on_the_command_line_leaves_out_the_project_files(dev, ways):
@@ -196,12 +237,15 @@ def test_a_replaced_pane_keeps_its_flags_and_its_drive(dev):
     drive = pinfold.Drive.get_or_create(f"pane-{uuid.uuid4().hex[:8]}", client=dev.client)
     mount = ("--mount", f"{drive.name}:/data")
     dev.write({"vars": "FILED=yes\n"}, under=dev.home)
-    sandbox = dev.start("shell", *mount, "--env-file", "../home/vars", "--public-previews")
+    dev.env["MY_TOKEN"] = "hush"
+    variables = ("--env-file", "../home/vars", "--env", "MY_TOKEN=hush")
+    sandbox = dev.start("shell", *mount, *variables, "--public-previews")
+    assert "hush" not in next(dev.state.glob("panes/*.json")).read_text()
     sh(sandbox, "echo kept > /data/file")
     dev.pane("replace", "-yd", sandbox.name, cwd=dev.home)
     replaced = dev.sandbox(sandbox.name)
     assert sh(replaced, "echo $FILED | tee -a /data/file; cat /data/file") == "yes\nkept\nyes\n"
-    assert not replaced.info.private_previews
+    assert (sh(replaced, "echo $MY_TOKEN"), replaced.info.private_previews) == ("hush\n", False)
 
     for flags, said in [
         (("--mount", f"{drive.name}:/workspace/data"), "overlap the project's files"),

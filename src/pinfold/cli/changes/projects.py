@@ -1,6 +1,7 @@
 """Prepares a project's sandboxes for panes, `agent run` and `mcp`, and asks before it does."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,8 @@ from pinfold.cli.output.outcome import UsageError
 from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import InvalidRequestError
 from pinfold.model.io.variables import gather_env
+from pinfold.sdk.network.policy import request_rules
+from pinfold.sdk.network.policy_files import read_policy
 from pinfold.sdk.network.secret_specs import parse_secret
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.options import SandboxBase, SandboxSettings
@@ -30,6 +33,9 @@ from pinfold.workspace.projects.file import FILE_NAME, Project, naming_mistakes
 from pinfold.workspace.projects.provision import Provisioner
 from pinfold.workspace.references import References
 from pinfold.workspace.transfer.git.run import Git
+from pinfold.workspace.transfer.safety.secrets import holds_secret
+
+_SECRET_NAME = re.compile("key|token|secret|passw", re.IGNORECASE)
 
 
 def trusted_config(
@@ -45,6 +51,7 @@ def trusted_config(
         raise UsageError("Give --image or --from-snapshot, not both.")
     if flags.image or flags.snapshot:
         project = replace(project, image=None, dockerfile=None, devcontainer=False)
+    flags = without_processes(flags)
     if flags.sets_policy:  # A secret would allow its domain.
         project = replace(project, allow=(), secrets=())
     # No variable or secret that the project file names is read until the user consents.
@@ -78,16 +85,40 @@ def trusted_config(
     )
 
 
+def without_processes(flags: SandboxFlags) -> SandboxFlags:
+    """Take only the files of a snapshot with memory, or its agent would go on in the new files."""
+    return flags._replace(pausable=False) if flags.snapshot else flags
+
+
+def storable(flags: SandboxFlags) -> SandboxFlags:
+    """Put the flags in a form for later use, in which `--env TOKEN=$TOKEN` is `--env TOKEN`."""
+
+    def by_name(assignment: str) -> str:
+        name, _, value = assignment.partition("=")
+        is_secret = _SECRET_NAME.search(name) or holds_secret([os.fsencode(value)])
+        return name if is_secret and os.environ.get(name) == value else assignment
+
+    return flags.anchored()._replace(env=flags.env and [*map(by_name, flags.env)])
+
+
 def references_of(flags: SandboxFlags, project: Project | None = None) -> References:
     """Note where the variables and the secrets of the flags and the project come from."""
     project = project or Project(root=Path())
     given = [f"{name}={value}" for name, value in project.env.items()]
+    flags = storable(flags)
+    policy = flags.policy_file if flags.policy_file and _lasts(flags.policy_file) else None
     return References(
         project_env=[*given, *(name for name in project.pass_env if name in os.environ)],
-        env_files=flags.anchored().env_files or (),
+        env_files=[*filter(_lasts, flags.env_files or ())],
         env=flags.env or (),
         secrets=[*(flags.secrets or ()), *project.secrets],
+        policy_file=policy if policy and request_rules(read_policy(policy)) else None,
     )
+
+
+def _lasts(path: str) -> bool:
+    """Tell a file from a pipe, which could never be read again and so would block every restore."""
+    return os.path.isfile(path) and not path.startswith(("/dev/fd/", "/dev/stdin", "/proc/"))
 
 
 @contextmanager
@@ -96,6 +127,11 @@ def provisioning(
 ) -> Iterator[Provisioner]:
     """Show what would be uploaded, ask, and yield a `Provisioner` that shows its steps."""
     transfers, base = config.state.transfers, config.base
+    if base.get("snapshot"):
+        print_stderr(
+            f"Your files take the place of the snapshot's in {printable(config.workspace)}. "
+            "Of those, the sandbox keeps only what git ignores."
+        )
     plan, picked = approved_plan(transfers, config.project, flags, yes=yes, yes_flag=yes_flag)
     try:
         prepare_engine(base.get("engine"), base.get("image"), config.client)

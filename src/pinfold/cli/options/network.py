@@ -1,21 +1,18 @@
 """Parses the flags that say what a sandbox may reach into a network policy."""
 
-import json
 import re
-from typing import Any
 
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.egress.presets import PRESETS
-from pinfold.model.errors import InvalidRequestError
-from pinfold.model.io.text_files import bad_line, read_text
 from pinfold.sdk.network.policy import NetworkPolicy, combined, is_cidr
+from pinfold.sdk.network.policy_files import read_policy
 
 
 def parse_policy(
     mode: str | None, allow: list[str] | None, deny: list[str] | None, file: str | None
 ) -> NetworkPolicy | None:
     """Combine the flags into one policy. `--deny` alone is added to the existing policy."""
-    parts = [] if file is None else [_read_policy(file)]
+    parts = [] if file is None else [read_policy(file)]
     if allow:
         parts.append(parse_allowed(allow))
     if mode:
@@ -59,26 +56,3 @@ def _no_such_preset(word: str) -> UsageError:
     close = get_close_matches(word.lower(), known, n=1)
     hint = f"Did you mean {known[close[0]]}?" if close else f"There are {', '.join(PRESETS)}."
     return UsageError(f"{word!r} is not a preset. {hint} For a host of that name, end it in a dot.")
-
-
-def _read_policy(path: str) -> NetworkPolicy:
-    text = read_text(path)
-    try:
-        return NetworkPolicy.from_api(json.loads(text, object_pairs_hook=_without_repeats))
-    except json.JSONDecodeError as error:
-        cause = f"this is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-        raise bad_line(path, error.lineno, cause) from None
-    except (RecursionError, ValueError):
-        raise InvalidRequestError(f"{path} nests too deeply, or has too long a number.") from None
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{path}: {error.message}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuse a repeated key, of which JSON would keep the last and so drop a rule silently."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise InvalidRequestError(f"The key {key[:80]!r} appears twice in one object.")
-        found[key] = value
-    return found

@@ -125,7 +125,9 @@ class Resources:
             workspace = self._made(name)
             if copies := self.grant.copies:
                 await anyio.to_thread.run_sync(copies.delete, self.prefix + name)
-            await workspace.delete()
+                await workspace.delete_checkpoints()
+            else:
+                await workspace.delete()
             del self.workspaces[name]
             self._introduced.discard(name)
         return f"Deleted {name}."
@@ -258,7 +260,11 @@ class Resources:
             directory = posixpath.join(copies.directory, grant.directory or "")
             with anyio.CancelScope(shield=True):
                 await anyio.to_thread.run_sync(copies.make, sandbox, mounts)
-                workspace = await self._connect(name, sandbox, directory, {})
+                try:
+                    workspace = await self._connect(name, sandbox, directory, {})
+                except PinfoldError:  # Left there, it would keep its name from the next try.
+                    await anyio.to_thread.run_sync(copies.delete, sandbox)
+                    raise
         else:
             own = {"mounts": mounts or None, "timeout": grant.idle_seconds, "wait": grant.wait}
             try:

@@ -126,6 +126,11 @@ def combined(*policies: NetworkPolicy, merge: bool = False) -> NetworkPolicy:
     return whole
 
 
+def request_rules(policy: NetworkPolicy) -> dict[str, list[Json]]:
+    """Return the rules of each domain that has any. They may hold secrets."""
+    return {domain: rules for domain, rules in policy._rules.items() if rules}
+
+
 def policy_body(policy: NetworkPolicy | None, secrets: Sequence[Secret]) -> Json | None:
     """Return the wire form. Secrets without a `policy` are merged into the sandbox's policy."""
     if policy is None and not secrets:

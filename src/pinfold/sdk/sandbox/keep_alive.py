@@ -1,7 +1,9 @@
 """Keeps a sandbox's session from timing out: once for a while, or for as long as a task runs."""
 
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from pinfold.model.errors import NotFoundError, PinfoldError
@@ -12,6 +14,7 @@ from pinfold.sdk.transport.backends.blocking import finish
 
 _SLACK_SECONDS = 1
 """The shortest extension that the server accepts."""
+_AHEAD, _LOOK_SECONDS = timedelta(minutes=5), 30
 
 
 def keep_running(sandbox: Sandbox, duration: timedelta) -> None:
@@ -19,6 +22,25 @@ def keep_running(sandbox: Sandbox, duration: timedelta) -> None:
     if deadline := sandbox.resume().expires_at:
         missing = (datetime.now(UTC) + duration - deadline).total_seconds()
         finish(extend_by(sandbox._inner.extend_timeout, missing, slack=_SLACK_SECONDS))
+
+
+@contextmanager
+def kept_running(sandbox: Sandbox) -> Iterator[None]:
+    """Keep the sandbox running however long the block takes, but not long after a killed caller."""
+    done = threading.Event()
+
+    def extend() -> None:
+        while not done.wait(_LOOK_SECONDS):
+            with suppress(PinfoldError):  # The block's own calls report what is wrong.
+                keep_running(sandbox, _AHEAD)
+
+    keep_running(sandbox, _AHEAD)
+    (thread := threading.Thread(target=extend, name="pinfold", daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 async def keep_alive(sandbox: AsyncSandbox, on_error: Callable[[object], object]) -> None:

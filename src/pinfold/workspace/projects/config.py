@@ -20,6 +20,12 @@ from pinfold.workspace.projects.store import LocalStore
 from pinfold.workspace.references import References
 
 
+def overlaps(one: str, other: str) -> bool:
+    """Tell whether either of two absolute paths is the other, or lies within it."""
+    pair = [posixpath.normpath(one), posixpath.normpath(other)]
+    return posixpath.commonpath(pair) in pair
+
+
 @dataclass(frozen=True, kw_only=True)
 class ProjectConfig:
     """Configures the sandboxes of one start. The user has agreed to what `project` asks for."""
@@ -39,8 +45,7 @@ class ProjectConfig:
     def __post_init__(self) -> None:
         # A fork has no drive's files, so its copy of the project would seem to have lost them.
         for path in self.settings.get("mounts") or ():
-            pair = [posixpath.normpath(path), self.workspace]
-            if posixpath.commonpath(pair) in pair:
+            if overlaps(path, self.workspace):
                 raise InvalidRequestError(
                     f"A drive at {path} would overlap the project's files in {self.workspace}. "
                     "Mount it elsewhere."
@@ -69,7 +74,8 @@ class ProjectConfig:
         """A sandbox as the user's snapshot gives it. Only that shows its engine and its policy."""
         if not self.base.get("snapshot"):
             return None
-        with Sandbox.create(persistent=False, client=self.client, **self.base) as sandbox:
+        probe = Sandbox.create(persistent=False, pausable=False, client=self.client, **self.base)
+        with probe as sandbox:
             return sandbox.info
 
     def policy(self, *domains: str) -> NetworkPolicy:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pinfold.sdk.builds.records import BuildEvent
+from pinfold.sdk.sandbox.keep_alive import kept_running
 from pinfold.sdk.sandbox.options import SandboxSettings
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.projects import setups
 from pinfold.workspace.projects.config import ProjectConfig
 from pinfold.workspace.projects.setup_commands import ShowStep
+from pinfold.workspace.projects.snapshot_files import merging_upload
 from pinfold.workspace.references import References
 from pinfold.workspace.transfer import DirectoryLink, Plan, Progress
 from pinfold.workspace.transfer.git.run import Git
@@ -83,8 +85,8 @@ class Provisioner:
     def fill(self, sandbox: Sandbox, link_name: str) -> DirectoryLink:
         """Upload the files, and run the create commands. Changes come back through the link."""
         environment, git = self.environment, Git(self.plan.root)
-        with ExitStack() as undo:
-            with setups.merging_upload(sandbox, environment, is_set_up=self.start != environment):
+        with kept_running(sandbox), ExitStack() as undo:
+            with merging_upload(sandbox, environment, is_set_up=self.start != environment):
                 link = self.config.state.transfers.upload(
                     self.plan,
                     sandbox,

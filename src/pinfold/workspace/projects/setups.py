@@ -4,8 +4,7 @@ It runs in a helper sandbox, with the files but no agent or model key. The uploa
 taken out and the rest is saved as a snapshot, from which the project's sandboxes start.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from operator import itemgetter
 
 from pinfold.model.errors import NotFoundError
@@ -16,52 +15,21 @@ from pinfold.sdk.transport.client import Client
 from pinfold.workspace.environment import ProjectEnvironment
 from pinfold.workspace.projects import setup_commands
 from pinfold.workspace.projects.config import ProjectConfig
+from pinfold.workspace.projects.snapshot_files import ASIDE, merging_upload
 from pinfold.workspace.projects.store import LocalStore, digest
 from pinfold.workspace.transfer import Plan, Progress
 from pinfold.workspace.transfer.safety.paths import join_records, parents
 
 _KEPT_FOR = "14d"
 _KEPT_PER_PROJECT = 3
-_ASIDE = "/var/tmp/pane-setup"
 
 # These run as root, because the set-up may have used sudo.
 _REMOVE_UPLOAD = "xargs -0r rm -rf -- && rm -rf .git /var/tmp/pinfold-*"
 _SET_ASIDE = f"""
 set -e
 xargs -0r rmdir -- 2>/dev/null || :  # A directory stays if the set-up put something in it.
-mkdir {_ASIDE}
-find . -mindepth 1 -maxdepth 1 -exec mv -t {_ASIDE} -- {{}} +
-"""
-_SET_ALL_ASIDE = f"""
-set -e
-rm -rf {_ASIDE}
-mkdir {_ASIDE}
-cd "$1" 2>/dev/null || exit 0
-find . -name .git -prune -exec rm -rf -- {{}} +
-find . -mindepth 1 -maxdepth 1 -exec mv -t {_ASIDE} -- {{}} +
-"""
-# It goes round again because it may have removed an old .gitignore.
-_KEEP_IGNORED = """
-cd "$1"
-removed=some
-while [ -n "$removed" ]; do
-    removed=$(git -c core.excludesFile=/dev/null --git-dir=.git clean -ffd -e node_modules/)
-done
-"""
-_PUT_BACK = f"""
-set -e
-merge() {{
-    for path in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-        [ -e "$path" ] || [ -L "$path" ] || continue
-        target="$2/${{path##*/}}"
-        if [ ! -e "$target" ] && [ ! -L "$target" ]; then mv "$path" "$target"
-        elif [ -d "$path" ] && [ -d "$target" ] && [ ! -L "$path" ] && [ ! -L "$target" ]; then
-            merge "$path" "$target"
-        fi
-    done
-}}
-merge {_ASIDE} "$1"
-rm -rf {_ASIDE}
+mkdir {ASIDE}
+find . -mindepth 1 -maxdepth 1 -exec mv -t {ASIDE} -- {{}} +
 """
 
 
@@ -90,29 +58,6 @@ def prepared(
         snapshot = _build(config, environment, project.setup.run, plan, progress)
         _remember(state, client, digest(client.url, str(project.root)), key, snapshot)
         return snapshot
-
-
-@contextmanager
-def merging_upload(
-    sandbox: Sandbox, environment: ProjectEnvironment, *, is_set_up: bool
-) -> Iterator[None]:
-    """Empty the project's directory for the block's upload, then add what a snapshot had there.
-
-    No uploaded file is replaced. All of a set-up's output comes back. Of the user's own snapshot,
-    only what git ignores does, since any other file would pass for the agent's work.
-    """
-
-    def run(script: str) -> None:
-        argv = ["sh", "-c", script, "sh", environment.directory]
-        sandbox.run(argv, cwd="/", sudo=True, check=True)
-
-    is_users = environment.snapshot and not is_set_up
-    environment.make_room(sandbox)
-    if is_users:
-        run(_SET_ALL_ASIDE)
-    yield
-    if is_users or is_set_up:
-        run(_PUT_BACK + _KEEP_IGNORED if is_users else _PUT_BACK)
 
 
 def image_version(client: Client, name: str | None) -> list[str | None]:

@@ -8,7 +8,6 @@ import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from datetime import timedelta
 from pathlib import Path
 
 from pinfold.agent import Run, Settings
@@ -16,24 +15,23 @@ from pinfold.agent.runs import store
 from pinfold.agent.runs.run import check_message, named_for
 from pinfold.agent.workspace_keeper import connection_options
 from pinfold.cli.changes.options import UploadFlags
-from pinfold.cli.changes.projects import provisioning, references_of
+from pinfold.cli.changes.projects import provisioning, references_of, without_processes
 from pinfold.cli.connect import connect
 from pinfold.cli.options.engine import prepare_engine
 from pinfold.cli.options.sandbox import SandboxFlags
 from pinfold.cli.output.display import progress
 from pinfold.model.errors import PinfoldError
 from pinfold.model.protocol.work_marks import run_sandbox_name
-from pinfold.sdk.sandbox.keep_alive import keep_running
 from pinfold.sdk.sandbox.sync_sandbox import Sandbox
 from pinfold.sdk.transport.client import Client
 from pinfold.sdk.values import Json
 from pinfold.workspace import WorkspaceOptions, WorkspaceState
 from pinfold.workspace import connect as connect_workspace
 from pinfold.workspace.allow_list import default_allow_list
-from pinfold.workspace.projects.config import ProjectConfig
+from pinfold.workspace.backends.sandbox.provision import first_sandbox, with_directory
+from pinfold.workspace.projects.config import ProjectConfig, overlaps
+from pinfold.workspace.projects.snapshot_files import keeping_ignored
 from pinfold.workspace.references import References
-
-_UPLOAD_TIME = timedelta(minutes=20)
 
 
 def from_directory(
@@ -48,14 +46,12 @@ def from_directory(
     ):
         # It is not yet persistent, so that a killed upload leaves no files behind.
         sandbox = provisioner.create(name, config.sandbox_options() | {"persistent": False})
-        keep_running(sandbox, _UPLOAD_TIME)
         undo.callback((link := provisioner.fill(sandbox, name)).forget)
         provisioner.finish(sandbox)
         parts = Path.cwd().resolve().relative_to(config.project.root).parts
         sandbox.files.mkdir(here := posixpath.join(link.directory, *parts))
         sandbox.update(persistent=True)
-        state = WorkspaceState("pinfold", name, here)
-        state = asyncio.run(_connected(state, WorkspaceOptions()))
+        state = asyncio.run(_restorable(WorkspaceState("pinfold", name, here), WorkspaceOptions()))
         backend = _for_restore(provisioner.references, config.settings.get("tags"))
         return Run._create(run_id, task, state, settings, owned=True, upload=name, backend=backend)
 
@@ -65,16 +61,19 @@ def cloning(settings: Settings, first: WorkspaceState, flags: SandboxFlags) -> C
     repo = first.source.repo if first.source else None
     if not (flags.sets_policy or flags.snapshot):
         flags = flags._replace(allow=default_allow_list(repo))
-    given, client = flags.options(), connect()
+    given, client = without_processes(flags).options(), connect()
 
     def create(task: str) -> Run:
         check_message(task)
         state = named_for(run_id := store.new_id(), replace(first, snapshot_id=flags.snapshot))
         options = WorkspaceOptions(create=True, backend={**given, "wait": flags.wait or 0})
+        options = connection_options(options, settings, state)
         prepare_engine(flags.engine, flags.image, client)
         with _undoing(run_sandbox_name(run_id), client), progress(quiet=True) as show:
             show(f"Cloning {repo}")
-            state = asyncio.run(_connected(state, connection_options(options, settings, state)))
+            if flags.snapshot:
+                state = _cloned_afresh(state, options, client)
+            state = asyncio.run(_restorable(state, options))
             backend = _for_restore(references_of(flags), given.get("tags"))
             return Run._create(run_id, task, state, settings, owned=True, backend=backend)
 
@@ -95,7 +94,26 @@ def _undoing(name: str, client: Client) -> Iterator[ExitStack]:
         undo.pop_all()
 
 
+def _cloned_afresh(
+    state: WorkspaceState, options: WorkspaceOptions, client: Client
+) -> WorkspaceState:
+    """Make the sandbox, and replace any clone in its snapshot, whose old work would be pushed."""
+    name = asyncio.run(first_sandbox(state, options, create=True)).name
+    sandbox = Sandbox.get(name, client=client)
+    directory = with_directory(state, sandbox.resume().cwd).directory or "/"
+    has_drive = any(overlaps(path, directory) for path in sandbox.info.mounts)
+    if has_drive or not sandbox.files.exists(f"{directory}/.git"):
+        return state
+    with keeping_ignored(sandbox, directory):
+        return asyncio.run(_connected(state, options))
+
+
 async def _connected(state: WorkspaceState, options: WorkspaceOptions) -> WorkspaceState:
+    async with await connect_workspace(state, options) as workspace:
+        return workspace.state
+
+
+async def _restorable(state: WorkspaceState, options: WorkspaceOptions) -> WorkspaceState:
     async with await connect_workspace(state, options) as workspace:
         if workspace.state.data["saved"]:  # A restore from that snapshot would lack the project.
             await workspace.checkpoint()

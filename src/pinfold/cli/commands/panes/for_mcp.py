@@ -13,7 +13,7 @@ from pinfold.model.errors import NotFoundError, PinfoldError
 from pinfold.model.units import parse_duration
 from pinfold.panes.agents import BUILT_IN
 from pinfold.panes.config import LEAST_IDLE
-from pinfold.panes.pane import PaneRecord, find_pane
+from pinfold.panes.pane import find_pane
 from pinfold.panes.provision import PaneRequest
 from pinfold.sdk.storage.mounts import Mount
 from pinfold.workspace.projects.file import load_project
@@ -49,13 +49,14 @@ class PaneCopies:
                 code=error.code,
             ) from None
         self.directory = self._preparation.shared.workspace
-        self._made: dict[str, PaneRecord | None] = {}
+        self._made: dict[str, str] = {}
+        """The id of the pane that was made under each name."""
 
     def make(self, name: str, mounts: Mapping[str, Mount]) -> None:
         request = PaneRequest(self._preparation.configs[0], name, is_exact=True, mounts=mounts)
         with self._preparation.making(yes=True) as maker:
             [pane] = maker.start([request])
-        self._made[name] = pane.record
+        self._made[name] = pane.require_record().id
 
     def delete(self, name: str) -> None:
         shared = self._preparation.shared
@@ -63,6 +64,6 @@ class PaneCopies:
             pane = find_pane(shared.state, shared.client, name)
         except NotFoundError:
             return
-        if pane.record == self._made[name]:  # The user may have replaced it.
+        if pane.require_record().id == self._made[name]:  # The user may have replaced it.
             pane.require_applied()
             pane.delete()

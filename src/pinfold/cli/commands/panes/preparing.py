@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pinfold.cli.changes.options import UploadFlags
-from pinfold.cli.changes.projects import provisioning, trusted_config
+from pinfold.cli.changes.projects import provisioning, storable, trusted_config
 from pinfold.cli.foreground.local_terminal import require_support
 from pinfold.cli.options.sandbox import SandboxFlags
 from pinfold.cli.output.display import print_stderr, printable
@@ -19,7 +19,7 @@ from pinfold.workspace.projects.file import Project
 
 def choices_of(options: SandboxFlags, upload: UploadFlags) -> Choices:
     """Put the flags that panes share with runs and MCP in the form in which a pane stores them."""
-    given, usual = options.anchored()._asdict(), SandboxFlags._field_defaults
+    given, usual = storable(options)._asdict(), SandboxFlags._field_defaults
     return Choices(
         sandbox={name: each for name, each in given.items() if each != usual[name]},
         exclude=upload.exclude or [],

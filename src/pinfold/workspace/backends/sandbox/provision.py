@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
-from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined, is_cidr
+from pinfold.sdk.network.policy import NetworkPolicy, allowing, combined, is_cidr, request_rules
 from pinfold.sdk.network.secrets import Secret, secret_rules
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.sdk.sandbox.options import SandboxInfo, SandboxOptions
@@ -86,10 +86,11 @@ async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSand
             options = replace(
                 options, backend={**References(**references).settings(), **options.backend}
             )
-        except InvalidRequestError as error:
+        except (InvalidRequestError, OSError) as error:
+            cause = f"{error}." if isinstance(error, OSError) else error.message
             raise InvalidRequestError(
                 f"Sandbox {state.name} is gone, and restoring it takes the variables and secrets "
-                f"that it had. {error.message} Provide that, and try again."
+                f"that it had. {cause} Provide that, and try again."
             ) from None
     settings: dict[str, Any] = {
         **_create_options(options),
@@ -97,9 +98,11 @@ async def restore(state: WorkspaceState, options: WorkspaceOptions) -> AsyncSand
         "persistent": True,
     }
     settings["mounts"] = {path: parse_mount(raw) for path, raw in settings["mounts"].items()}
-    settings["network"] = NetworkPolicy.from_api(settings["network"])
     # Adding a secret also allows its domain, so drop those whose domain the policy has lost.
     brokered = set(settings.pop("brokered"))
+    rules = request_rules(options.backend.get("network") or NetworkPolicy())
+    lent = NetworkPolicy.from_api({"allow": {key: rules[key] for key in rules.keys() & brokered}})
+    settings["network"] = combined(lent, NetworkPolicy.from_api(settings["network"]))
     secrets = _secrets(state, options)
     settings["secrets"] = [each for each in secrets if secret_rules([each]).keys() <= brokered]
     tags = [*settings.get("tags", {}).items()][:4]  # A sandbox may have five tags.
@@ -120,17 +123,20 @@ async def restore_services(sandbox: AsyncSandbox, options: WorkspaceOptions) -> 
         await sandbox.services.add(name, **service, wait=False)
 
 
-def restored_notice(info: SandboxInfo) -> Notice:
+def restored_notice(info: SandboxInfo, state: WorkspaceState) -> Notice:
+    """Say what the sandbox lacks of the one that `state` knows."""
     files = (
         "Its files are back as they were at the last snapshot, so later changes are lost"
         if info.snapshot_id
         else "It has a fresh image, so all files are lost"
     )
     drives = f", except on the drives at {', '.join(info.mounts)}" if info.mounts else ""
+    missing = {*state.data["settings"]["brokered"]} - {*settings_to_remember(info)["brokered"]}
+    secrets = f"The secrets for {', '.join(sorted(missing))} are gone too. " if missing else ""
     return Notice(
         "restored",
         f"The workspace was lost and has been replaced. {files}{drives}. Every process is gone. "
-        "Check which of your work is still there before you go on.",
+        f"{secrets}Check which of your work is still there before you go on.",
     )
 
 

@@ -124,7 +124,7 @@ class SandboxWorkspace(Workspace):
             info, notice, self._latest = sandbox.info, None, sandbox
             if is_replacement:
                 await provision.restore_services(sandbox, self.options)
-                notice = provision.restored_notice(info)
+                notice = provision.restored_notice(info, self.state)
             elif info.session_id != self.state.data["session"]:
                 kept = _REBOOTED if info.engine == "microvm" else common.RESTARTED
                 notice = kept if info.persistent else _REVERTED
