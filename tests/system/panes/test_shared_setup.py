@@ -10,6 +10,9 @@ import pytest
 from mcp import Client, StdioServerParameters
 
 import pinfold
+from pinfold.cli.changes import projects
+from pinfold.cli.options.sandbox import SandboxFlags
+from pinfold.cli.output.outcome import UsageError
 from tests.support.models import Reply, ScriptedModel, in_order
 from tests.support.server import eventually
 from tests.support.tmux import PINFOLD
@@ -189,13 +192,16 @@ def test_a_snapshot_gives_its_tools_ignored_files_and_policy(dev, ways, way, set
     snapshot.delete(when_unused=True)
 
 
-def test_a_snapshot_with_memory_brings_no_process_into_the_new_files(dev):
+def test_a_snapshot_with_memory_brings_no_process_into_the_new_files(dev, monkeypatch):
     pinfold.Engines.prepare_pausing(client=dev.client)
     with pinfold.Sandbox.create(pausable=True, memory="256M", client=dev.client) as source:
         source.start(["sleep", "4321"])
         snapshot = source.snapshot(with_memory=True)
     sandbox = dev.start("shell", "--from-snapshot", snapshot.id)
     assert "4321" not in sh(sandbox, "cat /proc/[0-9]*/cmdline || :")
+    monkeypatch.setattr(projects, "connect", lambda: dev.client)
+    with pytest.raises(UsageError, match="leave out --pausable"):
+        projects.without_processes(SandboxFlags(snapshot=snapshot.id, pausable=True))
     snapshot.delete(when_unused=True)
 
 

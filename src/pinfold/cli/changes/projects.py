@@ -26,6 +26,7 @@ from pinfold.sdk.network.policy_files import read_policy
 from pinfold.sdk.network.secret_specs import parse_secret
 from pinfold.sdk.network.secrets import Secret
 from pinfold.sdk.sandbox.options import SandboxBase, SandboxSettings
+from pinfold.sdk.storage.snapshots import Snapshot
 from pinfold.workspace.allow_list import default_allow_list
 from pinfold.workspace.projects.config import ProjectConfig
 from pinfold.workspace.projects.consent import Consent
@@ -87,7 +88,14 @@ def trusted_config(
 
 def without_processes(flags: SandboxFlags) -> SandboxFlags:
     """Take only the files of a snapshot with memory, or its agent would go on in the new files."""
-    return flags._replace(pausable=False) if flags.snapshot else flags
+    if not (flags.snapshot and Snapshot.get(flags.snapshot, client=connect()).info.memory_size):
+        return flags
+    if flags.pausable:
+        raise UsageError(
+            "That snapshot has memory, so a pausable sandbox would resume its processes among "
+            "other files. Use a snapshot without memory, or leave out --pausable."
+        )
+    return flags._replace(pausable=False)
 
 
 def storable(flags: SandboxFlags) -> SandboxFlags:
