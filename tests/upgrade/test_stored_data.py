@@ -259,5 +259,9 @@ def test_an_agent_run_goes_on_and_is_applied(upgraded):
     assert [*state.glob("panes/transfers/uploads/*/manifest")]
     upgraded.cli("agent", "undo", run["id"])
     assert not (upgraded.repository / "agent.txt").exists()
+    steps = json.loads(upgraded.cli("agent", "steps", "--json", run["id"]))
+    assert (steps[1]["saved"], steps[-1]["saved"]) == (None, "files")
+    upgraded.cli("agent", "rewind", run["id"], "1", code=1)
+    upgraded.cli("agent", "rewind", run["id"], str(steps[-1]["number"]))
     upgraded.cli("agent", "rm", "--yes", run["id"], code=1)
     upgraded.cli("agent", "rm", "--force", run["id"])

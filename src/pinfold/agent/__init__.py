@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 from pinfold.agent.approvals.policy import Approvals
 from pinfold.agent.runs.run import Report, Run
+from pinfold.agent.runs.steps import Rewind, Step
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import InvalidRequestError
 
@@ -19,4 +20,4 @@ if not all(map(find_spec, ("pydantic_ai", "yaml", "tree_sitter_bash"))):
 
     raise InvalidRequestError(f"The agent needs more packages. {how_to_install('agent')}")
 
-__all__ = ["Approvals", "Report", "Run", "Settings"]
+__all__ = ["Approvals", "Report", "Rewind", "Run", "Settings", "Step"]

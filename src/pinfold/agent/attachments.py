@@ -4,6 +4,7 @@ The journal only names them, so it stays small. A file goes once no thread shows
 """
 
 import hashlib
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -41,6 +42,10 @@ class AttachmentStore:
         except FileNotFoundError:
             return None
         return data if hashlib.sha256(data).hexdigest() == saved["sha256"] else None
+
+    def copy_from(self, other: "AttachmentStore") -> None:
+        if other._directory.exists():
+            shutil.copytree(other._directory, self._directory)
 
     def keep_only(self, digests: Collection[str]) -> None:
         for path in self._directory.glob("*"):

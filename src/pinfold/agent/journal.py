@@ -7,7 +7,7 @@ import json
 import mmap
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +51,19 @@ class Journal:
         self._offset += len(line)
         return event
 
-    def last(self, kind: str) -> Event | None:
-        """Return the latest event of a kind, without parsing the others."""
+    def extend(self, events: Iterable[Event]) -> None:
+        """Add another journal's events to a new one. The next durable `append` syncs them."""
+        with self._path.open("ab") as file:
+            file.writelines(json.dumps(event).encode() + b"\n" for event in events)
+
+    def last(self, *kinds: str) -> Event | None:
+        """Return the latest event of any of these kinds, without parsing the others."""
         with self._path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:
                 return None
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                start = data.rfind(b'\n{"type": "%s",' % kind.encode(), 0, data.rfind(b"\n")) + 1
+                openings = (b'\n{"type": "%s",' % kind.encode() for kind in kinds)
+                start = max(data.rfind(each, 0, data.rfind(b"\n")) for each in openings) + 1
                 return self._parse(data[start : data.find(b"\n", start)], start) if start else None
 
     def _parse(self, line: bytes, offset: int) -> Event:

@@ -52,6 +52,8 @@ class Settings:
     drives: Mapping[str, str] = field(default_factory=dict)
     engine: EngineName | None = None
     """What isolates a new sandbox. Docker and mounts need a `microvm`."""
+    pausable: bool = False
+    """Save a new sandbox's processes too, in each checkpoint and when it hibernates."""
 
     def __post_init__(self) -> None:
         least = {"max_steps": 1, "max_tokens": 1, "context_window": _SMALLEST_WINDOW}

@@ -116,6 +116,7 @@ class Delivery:
                 "Send a message to have it set back."
             )
         await self._git("git push", lambda key: self._workspace.push(key=key))
+        self._keeper.has_changed = True  # Git now knows what the remote has.
         self._history.record("git", action="push", branch=branch)
 
     async def _open_pull_request(self) -> None:

@@ -34,9 +34,10 @@ class Pause(Exception):  # noqa: N818
         self.status, self.reason = status, reason
 
 
-def key_of(run_id: str, call: Call) -> str:
+def key_of(run_id: str, history: History, call: Call) -> str:
     """Return a call's key in the workspace. The provider's own id will not do: it may repeat."""
-    return f"{run_id}/{call.id}"
+    # A rewind can bring back a call that waited, whose key has been used since.
+    return f"{run_id}/{call.id}" + (f"@{history.rewinds}" if history.rewinds else "")
 
 
 @dataclass(eq=False)
@@ -129,7 +130,8 @@ class CallRunner:
                 elif call.started_in != self.history.replacements:
                     raise ToolError(_REPLACED)  # The new workspace does not know the key.
                 self.keeper.has_changed = True
-            return await tool.function(ToolCall(workspace, key_of(self.run_id, call)), **arguments)
+            key = key_of(self.run_id, self.history, call)
+            return await tool.function(ToolCall(workspace, key), **arguments)
 
         work = asyncio.create_task(self.keeper.with_retries(attempt))
         try:
@@ -151,7 +153,7 @@ class CallRunner:
             for _ in range(_CANCEL_TRIES if self.history.cancelling else 0):
                 if call.started_in is None or work.done():
                     break
-                await self.keeper.workspace.cancel(key_of(self.run_id, call))
+                await self.keeper.workspace.cancel(key_of(self.run_id, self.history, call))
                 await asyncio.wait([work], timeout=_CANCEL_SECONDS)
         finally:
             work.cancel()

@@ -74,11 +74,11 @@ class Conversation:
         while True:
             await self._settle(thread.unanswered, role)
             await self._keeper.wake()
+            await self._keeper.checkpoint()
             if agent == MAIN:
                 self._take_messages()
             if thread.is_done:
                 return
-            await self._keeper.checkpoint()
             await self._refresh_prompts()
             if agent == MAIN:
                 self._expand_skill()

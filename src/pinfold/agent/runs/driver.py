@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import time
-from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
+from contextlib import AsyncExitStack
 from functools import partial
 
-from pinfold.agent import providers
 from pinfold.agent.delivery.stages import Delivery
 from pinfold.agent.history import MAIN, History
 from pinfold.agent.journal import Event
@@ -17,7 +15,7 @@ from pinfold.agent.runs.store import RunDirectory
 from pinfold.agent.settings import Settings
 from pinfold.agent.workspace_keeper import WorkspaceKeeper
 from pinfold.model.errors import PinfoldError
-from pinfold.workspace import WorkspaceOptions, WorkspaceState
+from pinfold.workspace import WorkspaceOptions
 
 _POLL_SECONDS = 0.1
 _HIBERNATION_MARGIN = 60
@@ -33,19 +31,17 @@ class Driver:
         self._folder, self._id = folder, folder.directory.name
         self._settings = Settings._from_json(folder.header["settings"])
         self._history = History(folder.journal(), folder.attachments())
-        first, owned = WorkspaceState.from_json(folder.header["workspace"]), folder.header["owned"]
-        options = replace(options, backend={**folder.header.get("backend", {}), **options.backend})
-        self._keeper = WorkspaceKeeper(self._history, first, self._settings, options, owned=owned)
+        self._keeper = WorkspaceKeeper.of(self._history, folder.header, options)
 
     async def aclose(self) -> None:
-        await self._keeper.close()
+        await self._keeper.aclose()
 
     async def work(self) -> None:
         """Run turns until the user is needed. Cancelling this task has the effect of a crash."""
         while self._history.status == "running" or self._has_new_work():
             if self._history.status != "running":
                 self._history.record("status", status="running")
-            await self._end(*await self._turn())
+            await self._keeper.end_turn(*await self._turn())
 
     async def serve(self) -> None:
         """Run turns as input comes. On idle timeout, stop the workspace and release the lock."""
@@ -110,11 +106,14 @@ class Driver:
 
     async def _advance(self) -> None:
         history, keeper = self._history, self._keeper
+        if history.rewinding:
+            await keeper.wake()
         if history.pending and not any(call.answer for call in history.open_calls.values()):
             raise Pause("waiting")  # Waiting for an answer is no reason to wake the workspace.
         async with AsyncExitStack() as stack:
             take_messages = partial(self._read_inbox, messages=True)
             loop = Conversation(self._id, self._settings, history, keeper, stack, take_messages)
+            keeper.has_changed = True  # The user may have been at work since the last turn.
             await keeper.wake()
             if history.baseline is None:
                 await keeper.record_baseline()
@@ -160,7 +159,7 @@ class Driver:
             for call in calls:
                 if call.started_in is not None:
                     await self._keeper.wake()
-                    await self._keeper.workspace.cancel(key_of(self._id, call))
+                    await self._keeper.workspace.cancel(key_of(self._id, self._history, call))
         except PinfoldError as error:
             problem = f"Its command may still be running: {error.message}"
         for call in reversed(calls):
@@ -168,22 +167,3 @@ class Driver:
             fields: Event = {"agent": call.agent, "call": call.id, "tool": call.tool, "ok": False}
             self._history.record("tool_result", **fields, text=f"The user cancelled this, {how}.")
         return problem
-
-    async def _end(self, status: str, reason: str | None) -> None:
-        history, changed = self._history, None
-        if self._keeper.is_connected:
-            with suppress(PinfoldError):
-                await self._keeper.checkpoint(now=True)
-                if status != "waiting":
-                    changed = await self._keeper.changes()
-        last = history.main.last_step
-        history.record(
-            "status",
-            status=status,
-            reason=reason and providers.without_secrets(reason),
-            text=last.text if last and status == "finished" else "",
-            pending=history.pending,
-            changes=changed,
-            pull_request=history.pull_request,
-            usage=dict(history.usage),
-        )

@@ -11,6 +11,7 @@ from typing import Any, Self
 from pinfold.agent import providers
 from pinfold.agent.journal import Event, public
 from pinfold.agent.runs import store
+from pinfold.agent.runs.steps import Rewind, Step, steps_of
 from pinfold.agent.settings import Settings
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError
 from pinfold.model.protocol.work_marks import run_sandbox_name
@@ -26,7 +27,8 @@ class Report:
     """A report gives a run's current `status`. Its other fields are from the last turn's end.
 
     `status` is `running`, `waiting` (for what is in `pending`), `finished`, `cancelled`,
-    `exhausted` (its budget), `failed`, or `interrupted`: there is work, and no process to do it.
+    `exhausted` (its budget), `failed`, `rewound` (to the middle of a turn), or `interrupted`: there
+    is work, and no process to do it.
     """
 
     status: str
@@ -88,7 +90,7 @@ class Run:
     @property
     def workspace(self) -> WorkspaceState:
         """The latest state of the run's workspace, which `pinfold.workspace.connect` takes."""
-        saved = self._folder.journal().last("_state")
+        saved = self._folder.journal().last("_state", "_branch")
         return WorkspaceState.from_json(
             saved["state"] if saved else self._folder.header["workspace"]
         )
@@ -161,14 +163,58 @@ class Run:
             self._folder.post("cancel")
 
     def resume(self) -> None:
-        """Ask a failed, cancelled or exhausted run to continue, with a fresh budget."""
-        if self.report().status in ("failed", "cancelled", "exhausted"):
+        """Ask a failed, cancelled, exhausted or rewound run to continue, with a fresh budget."""
+        if self.report().status in ("failed", "cancelled", "exhausted", "rewound"):
             self._folder.post("resume")
 
-    def delete(self) -> None:
-        """Delete a run that is not running, with its history. Its workspace stays."""
+    def steps(self) -> Sequence[Step]:
+        """List the steps in the order they were taken, with those that a rewind has left."""
+        from pinfold.agent.history import History
+
+        return steps_of(History(self._folder.journal(), self._folder.attachments()))
+
+    async def rewind(self, step: int, options: WorkspaceOptions | None = None) -> Rewind:
+        """Take the files and the conversation back to the end of a step. `send` or `resume` next.
+
+        Raises `ConflictError` if the run is running, if the step has no checkpoint, or if only
+        `branch` can go there. If this is cut short, the next `drive` or `start` finishes it.
+        """
+        from pinfold.agent.runs import rewinding
+
         with self._claimed():
+            await rewinding.rewind(self._folder, step, options or WorkspaceOptions())
+            return self._last_rewind()
+
+    async def branch(self, step: int, options: WorkspaceOptions | None = None) -> Self:
+        """Make a new run from the end of a step, with a sandbox and a git branch of its own.
+
+        This run stays as it is, and must not be running. The new one waits as after `rewind`.
+        """
+        from pinfold.agent.runs import rewinding
+
+        with self._claimed():
+            directory = await rewinding.branch(self._folder, step, options or WorkspaceOptions())
+        return type(self)(directory)
+
+    def delete(self, options: WorkspaceOptions | None = None) -> None:
+        """Delete a run that is not running, with its history and checkpoints. Its workspace stays.
+
+        The checkpoint that the workspace would resume from goes once that no longer needs it.
+        """
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        from pinfold.workspace.checkpoints import discard_all
+
+        # It takes a thread, since the caller may be in an event loop of its own.
+        with self._claimed(), ThreadPoolExecutor(1) as pool:
+            discarding = discard_all(self.workspace, options or WorkspaceOptions())
+            pool.submit(asyncio.run, discarding).result()
             self._folder.remove()
+
+    def _last_rewind(self) -> Rewind:
+        event = self._folder.journal().last("rewind") or {}
+        return Rewind(**{name: event[name] for name in Rewind.__dataclass_fields__})
 
     @contextmanager
     def _claimed(self) -> Iterator[None]:

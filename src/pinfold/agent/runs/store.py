@@ -16,7 +16,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from platformdirs import user_state_path
@@ -26,7 +26,7 @@ from pinfold.agent.journal import Event, Journal
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 from pinfold.model.io.durable import locked, sync_directory, write_durably
 
-VERSION = 1
+VERSION = 2
 _ID = re.compile("[0-9a-f]{8}")
 
 
@@ -60,16 +60,27 @@ def find(prefix: str) -> Path:
     return home() / "runs" / matches[0]
 
 
-def create(run_id: str, header: Event) -> Path:
+@contextmanager
+def drafting(run_id: str, header: Event) -> Iterator["RunDirectory"]:
+    """Yield a new run's directory, which nobody else sees until the block has succeeded."""
     runs = private("runs")
     draft = runs / f".{run_id}"
     draft.mkdir(0o700)
-    (draft / "inbox").mkdir()
-    _publish(draft / "journal", {"type": "created", "time": time.time(), "run": run_id})
-    _publish(draft / "run.json", {"version": VERSION, "created": time.time(), **header})
-    directory = draft.rename(runs / run_id)
+    try:
+        (draft / "inbox").mkdir()
+        _publish(draft / "journal", {"type": "created", "time": time.time(), "run": run_id})
+        _publish(draft / "run.json", {**header, "version": VERSION, "created": time.time()})
+        yield RunDirectory(draft)
+    except BaseException:
+        shutil.rmtree(draft)
+        raise
+    draft.rename(runs / run_id)
     sync_directory(runs)
-    return directory
+
+
+def create(run_id: str, header: Event) -> Path:
+    with drafting(run_id, header):
+        return home() / "runs" / run_id
 
 
 class RunDirectory:
@@ -90,6 +101,11 @@ class RunDirectory:
 
     def attachments(self) -> AttachmentStore:
         return AttachmentStore(self.directory / "attachments")
+
+    def is_rewinding(self) -> bool:
+        """Tell whether a rewind has taken the conversation back, and not yet the files."""
+        last = self.journal().last("_rewinding", "rewind")
+        return last is not None and last["type"] == "_rewinding"
 
     def post(self, kind: str, **fields: object) -> None:
         name = f"{time.time_ns():020}-{secrets.token_hex(4)}"

@@ -207,8 +207,10 @@ class SandboxFlags(NamedTuple):
 SOURCE_FLAGS = ("git", "revision", "depth", "no_submodules", "tarball")
 STARTING_FILES = ("image", "runtime", "snapshot", *SOURCE_FLAGS)
 """The fields of `SandboxFlags` that say where a sandbox's first files come from."""
-NOT_FOR_WORKSPACES = ("runtime", "timeout", "idle", "pausable", *SOURCE_FLAGS)
+NOT_FOR_RUNS = ("runtime", "timeout", "idle", *SOURCE_FLAGS)
 """The fields that panes, runs and MCP lack: each brings its files, and has its own idle time."""
+NOT_FOR_WORKSPACES = (*NOT_FOR_RUNS, "pausable")
+"""Panes and MCP lack this one too."""
 
 
 def parse_mounts(specs: list[str] | None) -> dict[str, Mount] | None:

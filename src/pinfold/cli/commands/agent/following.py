@@ -18,7 +18,14 @@ from pinfold.cli.output.display import notify, print_stderr, printable
 from pinfold.cli.output.hints import allow_flag, refused_hosts
 from pinfold.model.errors import NotFoundError, PinfoldError
 
-_EXIT_CODES = {"finished": 0, "running": 0, "waiting": 3, "exhausted": 4, "cancelled": 5}
+_EXIT_CODES = {
+    "finished": 0,
+    "running": 0,
+    "waiting": 3,
+    "exhausted": 4,
+    "cancelled": 5,
+    "rewound": 5,
+}
 _DETACHED = 130
 _LOOK_SECONDS = 0.3
 _HOSTS_NAMED = 8
@@ -190,7 +197,7 @@ def _next_steps(run: Run, report: Report) -> list[tuple[str, str]]:
         else:
             steps.append(("Answer", f"agent answer {which}" + " ANSWER" * len(prompt["questions"])))
         steps.append(("Or refuse", f"agent decline {which}"))
-    if report.changes != [] and report.usage.get("steps") and is_upload(run):
+    if report.changes != [] and (report.changes or report.usage.get("steps")) and is_upload(run):
         steps += [
             ("See the changes", f"agent diff {run.id}"),
             ("Take them", f"agent apply {run.id}"),

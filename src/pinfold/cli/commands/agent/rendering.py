@@ -27,6 +27,7 @@ _ENDINGS = {
     "waiting": ("Waiting for you.", "bold yellow"),
     "cancelled": ("Cancelled.", "bold yellow"),
     "exhausted": ("Out of budget.", "bold yellow"),
+    "rewound": ("Rewound.", "bold yellow"),
     "failed": ("Failed.", "bold red"),
     "interrupted": ("Interrupted: no process is driving it.", "bold red"),
     "running": ("Running.", "bold"),
@@ -113,7 +114,8 @@ class Renderer:
         """Delay printing an early end until the next status. The summary prints the last one."""
         if ending := self._ending:
             self.line(_ENDINGS[ending["status"]], f" {ending['reason'] or ''}")
-        self._ending = None if event["status"] in ("running", "waiting", "finished") else event
+        is_plain = event["status"] in ("running", "waiting", "finished", "rewound")
+        self._ending = None if is_plain else event
 
     def _user(self, event: Event, indent: str) -> None:
         if self.echoes_user and not indent:
@@ -139,7 +141,7 @@ class Renderer:
         if event["tool"] in _SHOWN_OTHERWISE:
             return
         arguments = event["arguments"]
-        subject = next((str(arguments[name]) for name in _SUBJECTS if name in arguments), "")
+        subject = subject_of(arguments)
         first, _, rest = subject.partition("\n")
         tool = str(arguments.get("subagent_type") or "task") if event["tool"] == "task" else None
         name = (tool or event["tool"], "bold")
@@ -206,6 +208,11 @@ class Renderer:
     def _notice(self, event: Event, _: str) -> None:
         self.line((f"! {event['text']}", "yellow"))
 
+    def _rewind(self, event: Event, _: str) -> None:
+        self.line()
+        for line in rewind_lines(event):
+            self.line((f"! {line}", "yellow"))
+
     def _retry(self, event: Event, _: str) -> None:
         self.line((f"! Trying again in {event['seconds']} s: {event['reason']}", "yellow"))
 
@@ -216,6 +223,19 @@ class Renderer:
         detail = event.get("url") or event.get("branch")
         detail = detail or f"{event['commit'][:8]} {_lines(event['message'])[0]}"
         self.line(("● ", "green"), (event["action"].replace("_", " "), "bold"), f" {detail}")
+
+
+def subject_of(arguments: Mapping[str, Any]) -> str:
+    """Return the argument that best tells what a call is about."""
+    return next((str(arguments[name]) for name in _SUBJECTS if name in arguments), "")
+
+
+def rewind_lines(rewind: Event) -> list[str]:
+    source = f" of run {rewind['run']}" if rewind.get("run") else ""
+    what = "processes and files" if rewind["processes"] else "files"
+    gone = "" if rewind["processes"] else " Its processes are gone."
+    where = f"The {what} and the conversation are as they were at step {rewind['step']}{source}."
+    return [where + gone, *rewind["warnings"]]
 
 
 def _lines(text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Defines the `agent` group, with the commands that follow a run, answer it and take its work."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from pinfold.cli.changes.options import ApplyFlags, DiffFlags, Force, Paths, YesUnlessUnapplied
@@ -9,12 +10,12 @@ from pinfold.cli.commands.agent.starting import AsEvents, Detach
 from pinfold.cli.connect import connect
 from pinfold.cli.options.common import AsJson, Yes
 from pinfold.cli.options.declare import Group, argument, option
-from pinfold.cli.output.display import ago, notify, print_json, print_table
+from pinfold.cli.output.display import ago, counted, notify, print_json, print_table
 from pinfold.cli.output.questions import require_yes
 from pinfold.model.errors import InvalidRequestError, NotFoundError
 
 if TYPE_CHECKING:
-    from pinfold.agent import Run
+    from pinfold.agent import Run, Step
 
 RunId = Annotated[str, argument("RUN", "The id of the run, or the start of it.")]
 CallId = Annotated[str | None, option("--call ID", "Choose the call, if several are waiting.")]
@@ -75,10 +76,10 @@ def resume(
     detach: Detach = False,
     as_json: AsEvents = False,
 ) -> int:
-    """Go on with a run after a kill, a failure, a cancel or a spent budget, or with a message.
+    """Go on with a run after a kill, a failure, a cancel, a rewind or a spent budget.
 
-    A running agent sees the message at its next step. The exit codes are those of `pinfold agent
-    run`.
+    A finished run needs a message, and a running one sees it at its next step. The exit codes are
+    those of `pinfold agent run`.
     """
     from pinfold.cli.commands.agent.following import Follower
 
@@ -143,10 +144,94 @@ def answer(
     start(run)
 
 
+def steps(run_id: RunId, as_json: AsJson = False) -> None:
+    """List a run's steps, and which of them it can be rewound to.
+
+    A step in brackets is not in the present conversation, since the run was rewound past it.
+    """
+    found = _get_run(run_id).steps()
+    if as_json:
+        print_json([asdict(step) | {"time": step.time.timestamp()} for step in found])
+        return
+    rows = (
+        (
+            step.number if step.is_current else f"({step.number})",
+            step.parent,
+            step.saved,
+            ago(step.time),
+            _describe(step),
+        )
+        for step in found
+    )
+    print_table(("STEP", "AFTER", "SAVED", "WHEN", "WHAT"), rows)
+
+
+def _describe(step: "Step") -> str:
+    from pinfold.cli.commands.agent.rendering import subject_of
+
+    parts = [f"> {_brief(message)}" for message in step.messages[-1:]]
+    if step.kind == "left":
+        parts.append("As it was before a rewind")
+    elif step.calls:
+        first, *more = step.calls
+        what = _brief(f"{first['tool']} {subject_of(first['arguments'])}")
+        parts.append(what + (f", and {counted(len(more), 'more call')}" if more else ""))
+    elif step.text:
+        parts.append(_brief(step.text))
+    return "  ".join(parts)
+
+
+def rewind(
+    run_id: RunId,
+    step: Annotated[int, argument("STEP", "A number from `pinfold agent steps`.")],
+    branch: Annotated[
+        bool, option("--branch", "Leave the run as it is, and make a new one from that step.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Take a run's files and conversation back to the end of a step.
+
+    The state that it leaves becomes a step too, so a rewind can be undone. A run that was started
+    with --pausable gets its processes back as well. With --branch, this prints the new run's id.
+    """
+    import asyncio
+
+    from pinfold.cli.commands.agent import branches, directory
+    from pinfold.cli.commands.agent.rendering import rewind_lines
+
+    run = _get_run(run_id)
+    if run.workspace.type == "pinfold":
+        connect()
+    if branch:
+        run = asyncio.run(run.branch(step))
+    else:
+        asyncio.run(run.rewind(step))
+    done = asdict(run._last_rewind())
+    if directory.is_upload(run) and branches.has_applied(branches.link_of(run)):
+        applied = (
+            f"Your directory keeps what you have applied. `pinfold agent diff {run.id}` shows how "
+            f"step {step} differs from that, and an apply brings it to that step."
+        )
+        done["warnings"] = [*done["warnings"], applied]
+    if as_json:
+        print_json({"id": run.id, **done})
+        return
+    if branch:
+        print(run.id)
+    for line in rewind_lines(done):
+        notify(line)
+    if done["left"] is not None:
+        notify(f"To undo this: pinfold agent rewind {run.id} {done['left']}")
+    status = run.report().status
+    how = {"waiting": f"attach {run.id}", "finished": f'resume {run.id} "MESSAGE"'}
+    notify("To go on: pinfold agent " + how.get(status, f'resume {run.id} ["MESSAGE"]'))
+
+
 def diff(run_id: RunId, flags: DiffFlags) -> None:
     """Show the changes to an uploaded directory that you have not taken yet."""
     from pinfold.cli.changes import review
-    from pinfold.cli.commands.agent.directory import link_of, sandbox_of
+    from pinfold.cli.commands.agent.branches import link_of
+    from pinfold.cli.commands.agent.directory import sandbox_of
 
     run = _get_run(run_id)
     review.show_diff(link_of(run), sandbox_of(run), flags)
@@ -165,7 +250,8 @@ def apply(
     The exit code is 1 for a conflict, and 3 if a change was left out.
     """
     from pinfold.cli.changes import review
-    from pinfold.cli.commands.agent.directory import link_of, sandbox_of
+    from pinfold.cli.commands.agent.branches import link_of
+    from pinfold.cli.commands.agent.directory import sandbox_of
 
     run = _get_run(run_id)
     outcome = review.apply(link_of(run), sandbox_of(run), paths, flags, yes=yes)
@@ -175,9 +261,12 @@ def apply(
 def undo(run_id: RunId, yes: Yes = False, as_json: AsJson = False) -> int:
     """Take back a run's latest apply. It asks only if you have edited those files since."""
     from pinfold.cli.changes import review
-    from pinfold.cli.commands.agent.directory import link_of
+    from pinfold.cli.commands.agent.branches import link_of, undoing_for_branches
 
-    return review.report(review.undo(link_of(_get_run(run_id)), yes=yes), as_json=as_json)
+    link = link_of(_get_run(run_id))
+    with undoing_for_branches(link):
+        outcome = review.undo(link, yes=yes)
+    return review.report(outcome, as_json=as_json)
 
 
 def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> None:
@@ -185,7 +274,7 @@ def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> 
     import asyncio
 
     from pinfold.cli.changes.unapplied import refusing_to_lose_work
-    from pinfold.cli.commands.agent import directory
+    from pinfold.cli.commands.agent import branches, directory
     from pinfold.workspace import WorkspaceOptions
     from pinfold.workspace.backends.sandbox import SandboxWorkspace
 
@@ -196,6 +285,7 @@ def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> 
         also = f", and the sandbox {state.name}" if has_sandbox else ""
         require_yes(f"Delete run {run.id}{also}?", otherwise="Nothing was deleted.")
     with run._claimed():
+        branches.link_branches()
         state = run.workspace  # The run may have moved on while the question was open.
         if has_sandbox and not force and (sandbox := directory.find_sandbox(run)):
             with refusing_to_lose_work(sandbox.name):
@@ -217,5 +307,5 @@ def rm(run_id: RunId, yes: YesUnlessUnapplied = False, force: Force = False) -> 
 agent = Group(
     "Run a coding agent that works in a sandbox.",
     *(starting.run, starting.chat, ls, show, attach, resume, cancel),
-    *(approve, decline, answer, diff, apply, undo, rm),
+    *(approve, decline, answer, steps, rewind, diff, apply, undo, rm),
 )

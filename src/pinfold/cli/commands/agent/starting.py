@@ -9,7 +9,7 @@ from pinfold.cli.changes.options import UploadFlags
 from pinfold.cli.connect import connect
 from pinfold.cli.options import known
 from pinfold.cli.options.declare import argument, option, without
-from pinfold.cli.options.sandbox import NOT_FOR_WORKSPACES, SandboxFlags
+from pinfold.cli.options.sandbox import NOT_FOR_RUNS, SandboxFlags
 from pinfold.cli.output.outcome import UsageError
 from pinfold.model.units import SECOND_MS, parse_duration
 
@@ -151,7 +151,7 @@ def run(
     *,
     flags: RunFlags,
     upload_flags: UploadFlags,
-    options: Annotated[SandboxFlags, without(*NOT_FOR_WORKSPACES)],
+    options: Annotated[SandboxFlags, without(*NOT_FOR_RUNS)],
 ) -> int:
     """Have the agent do a task: on a copy of this directory, on a clone, or in a sandbox.
 
@@ -171,7 +171,7 @@ def chat(
     *,
     flags: RunFlags,
     upload_flags: UploadFlags,
-    options: Annotated[SandboxFlags, without(*NOT_FOR_WORKSPACES)],
+    options: Annotated[SandboxFlags, without(*NOT_FOR_RUNS)],
 ) -> int:
     """Talk with the agent, turn by turn.
 

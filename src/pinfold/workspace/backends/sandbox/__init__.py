@@ -1,5 +1,5 @@
 """This backend makes a workspace of a Pinfold sandbox."""
 
-from pinfold.workspace.backends.sandbox.workspace import SandboxWorkspace, connect
+from pinfold.workspace.backends.sandbox.workspace import SandboxWorkspace, checkpoints_of, connect
 
-__all__ = ["SandboxWorkspace", "connect"]
+__all__ = ["SandboxWorkspace", "checkpoints_of", "connect"]

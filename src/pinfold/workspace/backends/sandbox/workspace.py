@@ -3,7 +3,7 @@
 import asyncio
 import posixpath
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,11 @@ from pinfold.sdk.storage.snapshots import AsyncSnapshot
 from pinfold.workspace.backends import common
 from pinfold.workspace.backends.checkout import check_out
 from pinfold.workspace.backends.sandbox import provision
+from pinfold.workspace.backends.sandbox.checkpoints import (
+    SandboxCheckpoints,
+    has_only_paused,
+    with_processes_told,
+)
 from pinfold.workspace.backends.sandbox.commands import find_command, result_of
 from pinfold.workspace.interface import MAX_OUTPUT, MAX_READ, Workspace, WorkspaceOptions
 from pinfold.workspace.records import CommandResult, FileInfo, FileKind, Notice, WorkspaceState
@@ -50,6 +55,10 @@ async def connect(state: WorkspaceState, options: WorkspaceOptions) -> "SandboxW
         if not state.name:  # The caller never learns the name, so nobody else can delete it.
             await delete_orphan(name, options.backend.get("client"))
         raise
+
+
+def checkpoints_of(state: WorkspaceState, options: WorkspaceOptions) -> SandboxCheckpoints:
+    return SandboxWorkspace(state, options).checkpoints
 
 
 async def _first_connection(
@@ -95,6 +104,10 @@ class SandboxWorkspace(Workspace):
         routes = self._latest.info.raw.get("routes", ()) if self._latest else ()
         return {route["port"]: route["url"] for route in routes}
 
+    @property
+    def checkpoints(self) -> SandboxCheckpoints:
+        return SandboxCheckpoints(self, self.sandbox, self._own)
+
     def describe(self) -> str:
         settings = self.state.data["settings"]
         facts = [
@@ -125,7 +138,10 @@ class SandboxWorkspace(Workspace):
             if is_replacement:
                 await provision.restore_services(sandbox, self.options)
                 notice = provision.restored_notice(info, self.state)
-            elif info.session_id != self.state.data["session"]:
+                notice = await with_processes_told(sandbox, notice)
+            elif info.session_id != (known := self.state.data["session"]) and not (
+                info.pausable and await has_only_paused(sandbox, since=known)
+            ):
                 kept = _REBOOTED if info.engine == "microvm" else common.RESTARTED
                 notice = kept if info.persistent else _REVERTED
             data = {
@@ -189,8 +205,9 @@ class SandboxWorkspace(Workspace):
 
     async def delete_checkpoints(self) -> None:
         """Delete the workspace's checkpoints, each as soon as no sandbox would resume from it."""
-        known = self.state.data.get("checkpoints", ())
-        await self._delete_snapshots({*known, *await self._labelled_snapshots()})
+        known = [each.id for each in await self.checkpoints.existing()]
+        known += self.state.data.get("checkpoints", ())
+        await self.checkpoints.discard({*known, *await self._labelled_snapshots()})
 
     async def _start(
         self, command: str, token: str, cwd: str, env: Mapping[str, str], timeout: float | None
@@ -272,7 +289,7 @@ class SandboxWorkspace(Workspace):
             snapshot = await sandbox.snapshot(stop=stop, label=self.state.data["label"])
             kept = [snapshot.id, *earlier][:_KEPT_CHECKPOINTS]
             # The previous checkpoint is kept, since the caller's saved state still names it.
-            await self._delete_snapshots({*earlier, *unlisted} - {*kept})
+            await self.checkpoints.discard({*earlier, *unlisted} - {*kept})
             data = {**self.state.data, "saved": snapshot.id, "checkpoints": kept}
             await self._record(snapshot_id=snapshot.id, data=data)
             self._may_have_unlisted = False
@@ -283,12 +300,6 @@ class SandboxWorkspace(Workspace):
             return []
         snapshots = AsyncSnapshot.list(sandbox=self.state.name, client=self._client)
         return [each.id async for each in snapshots if each.info.label == label]
-
-    async def _delete_snapshots(self, snapshot_ids: Collection[str]) -> None:
-        for snapshot_id in snapshot_ids:
-            with suppress(NotFoundError):
-                snapshot = await AsyncSnapshot.get(snapshot_id, client=self._client)
-                await snapshot.delete(when_unused=True)
 
 
 def _describe_network(policy: Mapping[str, Any]) -> str:
