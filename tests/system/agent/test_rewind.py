@@ -12,6 +12,7 @@ import pytest
 import pinfold
 from pinfold.agent import Run
 from pinfold.agent.journal import Journal
+from pinfold.agent.runs import worker
 from pinfold.model.errors import ConflictError, InvalidRequestError, NotFoundError, StorageFullError
 from pinfold.sdk.sandbox.async_sandbox import AsyncSandbox
 from pinfold.workspace import Source, WorkspaceState
@@ -108,7 +109,7 @@ def test_a_call_that_waited_waits_again_and_runs_each_time_that_it_is_approved(s
 
 def test_a_summary_and_the_to_do_list_go_back_too(sandboxed):
     first = Reply("", todo("pending"), Call("bash", command="echo one >> log"))
-    long = [Reply("word " * 2500, todo("completed")) for _ in range(4)]
+    long = [Reply("w" * 12_500, todo("completed")) for _ in range(4)]
     replies = iter([first, *long, Reply("Done.")])
     run = sandboxed.create(context_window=12_000, **NEW)
 
@@ -201,16 +202,17 @@ def test_checkpoints_thin_out_at_the_limit_and_when_storage_is_full(sandboxed, m
     run = sandboxed.run(*[COUNTING[0]] * 6, Reply("Done."), **NEW)
     assert len(list(pinfold.Snapshot.list(sandbox=run.workspace.name))) == 4
     assert {0, 6, 7} < {*saved(run)}
-    snapshot = AsyncSandbox.snapshot
+    snapshot, quota = AsyncSandbox.snapshot, 4
 
     async def within_quota(self, **options):
-        if len([each async for each in pinfold.AsyncSnapshot.list(sandbox=self.name)]) > 3:
+        if len([each async for each in pinfold.AsyncSnapshot.list(sandbox=self.name)]) >= quota:
             raise StorageFullError("Full.")
         return await snapshot(self, **options)
 
     monkeypatch.setattr(AsyncSandbox, "snapshot", within_quota)
     go_on(sandboxed, run, COUNTING[1], Reply("Done."))
     assert (events(run, "notice"), saved(run)[-2:]) == ([], [8, 9])
+    quota = 0
     with pytest.raises(ConflictError, match=r"Nothing was rewound.*Full"):
         rewind(run, 8)
 
@@ -236,7 +238,6 @@ def test_a_drive_is_not_taken_back_and_both_user_and_model_are_told(sandboxed):
     drive.delete()
 
 
-@pytest.mark.slow
 def test_apply_stays_right_for_a_rewound_run_and_its_branch(sandboxed):
     agent, cli = sandboxed, Cli(os.environ)
     (agent.work / "a.txt").write_text("a\n")
@@ -284,6 +285,23 @@ def test_a_push_is_not_taken_back_and_a_branch_delivers_apart(connected, online,
         assert forge.git("show", f"pinfold/{run.id}:log") == b"one\ntwo\n"
         assert forge.git("show", f"pinfold/{branch.id}:log") == b"one\nother\n"
         assert len(forge.pulls) == 2
+
+
+def test_processes_outlast_hibernation_a_rewind_and_the_loss_of_the_sandbox(sandboxed):
+    start = bash("sleep 600 >/dev/null 2>&1 & echo $! > pid")
+    check, kill = bash("kill -0 $(cat pid)"), bash("kill $(cat pid)")
+    run = sandboxed.create(start, Reply("Done."), pausable=True, idle_timeout=0, **NEW)
+    assert run._folder.claim()
+    asyncio.run(worker._serve(run._folder))
+    assert sandbox_of(run).info.paused
+    go_on(sandboxed, run, check, kill, Reply("Done."))
+    assert rewind(run, 3).processes
+    go_on(sandboxed, run, check, Reply("Done."))
+    assert events(run, "notice") == []
+    sandbox_of(run).delete()
+    request = go_on(sandboxed, run, check, Reply("Done."))
+    assert "Its processes are back too." in request.texts("user")[-1]
+    assert sandboxed.results == ["Exit code 0."] * 4
 
 
 @pytest.mark.slow
