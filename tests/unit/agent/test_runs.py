@@ -34,7 +34,7 @@ def test_the_store_is_private_and_versioned(agent, agent_home):
     assert {stat.S_IMODE(p.stat().st_mode) for p in (agent_home, run._folder.directory)} == {0o700}
     header = run._folder.directory / "run.json"
     original = header.read_text()
-    header.write_text(json.dumps({"version": 2}))
+    header.write_text(json.dumps({"version": 3}))
     with pytest.raises(InvalidRequestError, match="newer Pinfold"):
         Run.get(run.id)
     header.write_text(original)
