@@ -317,6 +317,8 @@ def test_a_pausable_run_gets_its_server_and_its_kernel_back(sandboxed):
         Reply("Done."),
     )
     url = agent.model.url + "/v1"
+    refused = agent.cli("run", "Work", "--pausable", "--from-snapshot", "any", exits=2)
+    assert b"one or the other" in refused.stderr
     agent.cli("run", "Work", "--yes", "--pausable", "--base-url", url, cwd=agent.work)
     [run] = Run.list()
     assert {step.saved for step in run.steps()} == {"processes"}

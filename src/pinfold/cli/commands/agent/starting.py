@@ -108,6 +108,11 @@ class RunFlags(NamedTuple):
             raise UsageError(
                 "Flags such as --image, --env and --allow shape a new sandbox. Drop --sandbox."
             )
+        if options.pausable and options.snapshot:
+            raise UsageError(
+                "--pausable would carry on any processes of --from-snapshot in the run's new "
+                "files. Give one or the other."
+            )
         if not self.repo and (self.base or self.push or self.pull_request or self.forge_api):
             raise UsageError("--base, --push, --pr and --forge-api need --repo.")
         if self.sandbox or self.repo:
