@@ -6,6 +6,7 @@ import os
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,7 +32,7 @@ _WORKS = repr((b"x", SIZE.memory_mib))
 _STEPS = {
     "criu has started": (criu.Criu, "reach", 1),
     "the guest has parked": (parking, "park", 1),
-    "all are stopped": (dump.survey, "check_open_files", 1),
+    "all are stopped": (dump.descriptors, "look_at", 1),
     "criu is at work": (criu.Criu, "_read", 3),
     "it is saved": (dump.image_edits, "redirect_cgroups", 1),
     "it is frozen": (SessionCgroup, "_freeze", 1),
@@ -148,7 +149,7 @@ async def test_a_container_runs_on_after_a_criu_that_crashes_or_hangs(rig):
 
     running, reach = [], criu.Criu.reach
     criu.Criu.reach = lambda self, stage: running.append(self) or reach(self, stage)
-    parking.park, criu.CRIU_GRACE_S, dump._RETRYING_S = stop_criu, 0, 0
+    parking.park, criu.CRIU_GRACE_S = stop_criu, 0
     with pytest.raises(DumpError, match="did not finish"):
         await rig.save(box)
     assert await box.ask(talker, "works()") == _WORKS
@@ -236,5 +237,6 @@ ctypes.CDLL(None).pthread_exit(None)'"""
 
     tries, stop = [], dump.Dump._stop
     dump.Dump._stop, dump._RETRYING_S = end_it_first, 100
+    dump.time = SimpleNamespace(monotonic=lambda: 1000 * bool(tries))  # The first try is slow.
     assert await (await rig.cycle(box)).sh("echo on") == "on\n"
     assert len(tries) >= 2

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import struct
 
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.seccomp import Argument, Call, compile_filter, is_known
@@ -81,6 +82,7 @@ _REFLINK_IOCTLS = (0x40049409, 0x4020940D)
 _ALL_BITS = (1 << 64) - 1
 _COOKIE_PLACEHOLDER = 0xC00C1E01C00C1E00
 """launcher/confine.c replaces this with each container's own random cookie."""
+_INSTRUCTION = struct.Struct("=4sI")
 _PR_SET_MDWE = 65
 _LOST_IN_A_DUMP = ("mseal", "pkey_alloc", "pkey_free", "pkey_mprotect")
 """A pausable container lacks these, as many kernels and processors do."""
@@ -121,6 +123,15 @@ def container_filter(*, pausable: bool = False) -> bytes:
     for name in ("socket", "socketpair"):
         calls += [Call(name, (Argument(0, family, _ALL_BITS),)) for family in _SOCKET_FAMILIES]
     return compile_filter(calls)
+
+
+def is_pausable_filter(program: bytes) -> bool:
+    """Say whether a program is the filter that a pausable container gets now, with any cookie."""
+    wanted, cookie = container_filter(pausable=True), divmod(_COOKIE_PLACEHOLDER, 1 << 32)
+    return len(program) == len(wanted) and all(
+        found == each or (found[0] == each[0] and each[1] in cookie)
+        for found, each in zip(*map(_INSTRUCTION.iter_unpack, (program, wanted)), strict=True)
+    )
 
 
 def _ioctl_calls() -> list[Call]:

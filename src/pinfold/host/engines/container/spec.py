@@ -153,6 +153,15 @@ def user_settings() -> Iterator[Step]:
     yield "write", "proc/sys/user/max_inotify_watches", "65536"
 
 
+def capability_bits() -> int:
+    return sum(1 << number for number in _CAPABILITIES.values())
+
+
+def covered_paths() -> list[str]:
+    """List the paths that a launch masks or makes read-only, where the kernel has them."""
+    return [*MASKED.split(), *_READ_ONLY.split()]
+
+
 def last_pid(number: int) -> Step:
     return tolerating(errno.ENOENT, ("write", "proc/sys/kernel/ns_last_pid", str(number)))
 
@@ -274,7 +283,7 @@ def _confinement(ids: IdRange, pausable: bool) -> list[Step]:
         _rlimit(resource.RLIMIT_SIGPENDING, 8192, 8192),
         # Exactly 1 also keeps the kernel from piping a dump to the host's crash handler.
         _rlimit(resource.RLIMIT_CORE, 1, 1),
-        ("keep_capabilities", str(sum(1 << number for number in _CAPABILITIES.values()))),
+        ("keep_capabilities", str(capability_bits())),
     ]
 
 

@@ -5,6 +5,7 @@ The cgroup is not frozen first. On v1, criu would then wait for ever on a proces
 
 import contextlib
 import logging
+import math
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.instance import Container
 from pinfold.host.engines.container.pausing import (
     cgroups,
+    descriptors,
     host_mounts,
     image_edits,
     manifest,
@@ -37,6 +39,7 @@ _MOST_SEARCHED = 256
 _PID = re.compile(r"(?i)\b(?:pid|tid|task|thread|process)\b:? ?(\d+)")
 _LONGEST_CAUSE = 300
 _RETRYING_S = 5
+"""This counts from the first failure, since one try can take as long on a busy machine."""
 
 
 class Dump:
@@ -57,7 +60,7 @@ class Dump:
         """Implement `Pausing.dumped`."""
         container = self._container
         async with container.freeze_lock, contextlib.AsyncExitStack() as stack:
-            last_try = time.monotonic() + _RETRYING_S
+            last_try = math.inf
             while True:
                 await container.guest.close_between_drafts()
                 try:
@@ -66,7 +69,9 @@ class Dump:
                     break
                 except (CriuError, UnavailableError, OSError) as error:
                     # criu cannot stop a process that it meets halfway through its exit.
-                    if not isinstance(error, CriuError) or time.monotonic() > last_try:
+                    last_try = min(last_try, time.monotonic() + _RETRYING_S)
+                    gave_up = isinstance(error, CriuError) and criu.exit_code is not None
+                    if not gave_up or time.monotonic() >= last_try:
                         raise DumpError(self._explain(error)) from error
                     await stack.aclose()
                     await in_thread(self._empty_directory)
@@ -144,6 +149,7 @@ class Dump:
         guest, threads = self._container.pid, survey.list_threads(self._cgroup)
         self._threads = threads
         survey.refuse_what_would_be_lost(threads, guest)
+        opened = descriptors.look_at(threads, self._drives, self._most_bytes)
         processors = sorted(os.sched_getaffinity(guest))
         chosen = {each.id_inside: os.sched_getaffinity(each.id) for each in threads}
         return manifest.Manifest(
@@ -151,7 +157,10 @@ class Dump:
             mount_flags=host_mounts.mounts_of(guest),
             mounts=self._mounts,
             drives=self._drives,
-            open_drive_files=survey.check_open_files(threads, self._drives, self._most_bytes),
+            open_drive_files=opened.open_drive_files,
+            owners=opened.owners,
+            filter="",
+            capabilities=next(int(t.status["CapBnd"], 16) for t in threads if t.id == guest),
             cgroups=list(cgroups.list_added(self._cgroup)),
             confinement={each.id_inside: each.confinement for each in threads},
             affinities={
@@ -163,7 +172,8 @@ class Dump:
         )
 
     def _complete(self, found: manifest.Manifest) -> None:
-        image_edits.drop_referral_filters(self._directory)
+        descriptors.refuse_views_of_memory(self._directory)
+        found = replace(found, filter=image_edits.drop_referral_filters(self._directory).hex())
         image_edits.redirect_cgroups(self._directory, cgroups.moves(self._cgroup))
         program = self._directory / manifest.GUEST_PROGRAM
         shutil.copyfile(f"/proc/{self._container.pid}/exe", program)

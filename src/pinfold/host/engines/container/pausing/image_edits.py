@@ -3,12 +3,18 @@
 An image is two magic numbers, a length, and a protocol buffer.
 """
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pinfold.host.engines.pausing import DumpError
+from pinfold.model.units import MIB
 
+MOST_IMAGE_BYTES = 128 * MIB
+MOST_FILTERS = 1 << 16
+"""Threads share their filters, but an image has a copy for each, which the server reads."""
+_TOO_MUCH = "its threads have more seccomp filters in all than can be saved"
 _HEADER = struct.Struct("<8sI")
 _NUMBER, _BYTES = 0, 2
 _FILTERS, _CODE, _NEXT = 1, 1, 2
@@ -19,24 +25,32 @@ _REFER = struct.pack("=HBBI", 6, 0, 0, 0x7FC00000)
 _Field = tuple[int, int | bytes]
 
 
-def drop_referral_filters(dump: Path) -> None:
-    """Put each thread's second seccomp filter in the place of its first.
+def drop_referral_filters(dump: Path) -> bytes:
+    """Put each thread's second seccomp filter in the place of its first, and return that second.
 
     The first refers calls to the guest. criu would restore it without a listener, and those calls
     would fail. So a restore installs it anew (launcher/inject.c).
     """
 
+    second = b""
+
     def edit(message: bytes) -> bytes:
-        encoded = [_bytes(each) for _, each in _decode(message)]
+        nonlocal second
+        encoded = [_bytes(each) for _, each in itertools.islice(_decode(message), MOST_FILTERS + 1)]
+        if len(encoded) > MOST_FILTERS:
+            raise DumpError(_TOO_MUCH)
         filters = [dict(_decode(each)) for each in encoded]
         nexts = {at: int(each[_NEXT]) for at, each in enumerate(filters) if _NEXT in each}
         for first in set(range(len(filters))) - set(nexts.values()):
             if first not in nexts or _REFER not in _bytes(filters[first][_CODE]):
                 raise DumpError("CRIU has saved seccomp filters in a way that is new to Pinfold")
-            encoded[first] = encoded[nexts[first]]
+            encoded[first], second = encoded[nexts[first]], _bytes(filters[nexts[first]][_CODE])
         return _encode(*((_FILTERS, each) for each in encoded))
 
-    _rewrite(dump / "seccomp.img", edit)
+    if (image := dump / "seccomp.img").stat().st_size > MOST_IMAGE_BYTES:
+        raise DumpError(_TOO_MUCH)
+    _rewrite(image, edit)
+    return second
 
 
 def redirect_cgroups(dump: Path, moves: Mapping[tuple[str, str], str]) -> None:

@@ -35,6 +35,12 @@ class Manifest:
     """Whether each drive is read-only, by its path."""
     open_drive_files: dict[str, list[int]]
     """The size and the time of each file of a drive that a process has open."""
+    owners: dict[str, dict[str, list[int]]]
+    """The owner, group and mode of each pipe and socket, by a process and its descriptor."""
+    filter: str
+    """The container's seccomp filter, in hexadecimal."""
+    capabilities: int
+    """The bounding set of the container, as bits."""
     cgroups: list[tuple[str, str, dict[str, str]]]
     """The controller, path and settings of each cgroup that was added since the launch."""
     confinement: dict[str, str]

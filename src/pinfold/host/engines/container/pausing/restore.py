@@ -6,10 +6,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 from pinfold.host.cancellation import uninterrupted
-from pinfold.host.engines.container import mounts, parking, spec, staging
+from pinfold.host.engines.container import mounts, parking, seccomp, spec, staging
 from pinfold.host.engines.container.engine import ContainerEngine
 from pinfold.host.engines.container.instance import Container
-from pinfold.host.engines.container.pausing import cgroups, host_mounts, manifest, survey
+from pinfold.host.engines.container.pausing import (
+    cgroups,
+    descriptors,
+    host_mounts,
+    manifest,
+    survey,
+)
 from pinfold.host.engines.container.pausing.criu import Criu, CriuError, Job, running, take_steps
 from pinfold.host.engines.container.spec import Step
 from pinfold.host.engines.contract import Attachment, Plan
@@ -74,6 +80,8 @@ class Restore:
         for what, now in manifest.describe_machine(self._engine.ids, self._cgroup).items():
             if saved.machine.get(what) != now:
                 raise RestoreError(f"they were saved with another {what}")
+        if not self._has_todays_guards():
+            raise RestoreError("they were confined in another way than this version requires")
         if saved.drives != {each.path: each.read_only for each in self._plan.drives}:
             raise RestoreError("they were saved with other drives, or drives at other paths")
         for path, stamp in saved.open_drive_files.items():
@@ -81,6 +89,15 @@ class Restore:
             drive = max(under, key=lambda each: len(each.path))
             if _stamp(drive.source, os.path.relpath(path, drive.path)) != stamp:
                 raise RestoreError(f"{path!r}, which a process has open, has changed")
+
+    def _has_todays_guards(self) -> bool:
+        """Say whether the guards that come from the dump are those that a launch would set up."""
+        saved, covered = self._manifest, (f"/{each}" for each in spec.covered_paths())
+        return (
+            seccomp.is_pausable_filter(bytes.fromhex(saved.filter))
+            and saved.capabilities == spec.capability_bits()
+            and all(each in saved.mount_flags for each in covered if os.path.exists(each))
+        )
 
     def _job(self, toolchain: Path) -> Job:
         saved, base = self._manifest, self._engine.ids.base
@@ -164,9 +181,9 @@ class Restore:
         self._engine.affinities.tie(self._cgroup, container.pid, self._plan.resources.vcpus)
         await criu.reach("pre-resume")
         await in_thread(self._cgroup.freeze_commands, container.pid)
-        await in_thread(self._check_and_tie_threads)
+        await in_thread(self._check_and_mend_threads)
 
-    def _check_and_tie_threads(self) -> None:
+    def _check_and_mend_threads(self) -> None:
         saved, processors = self._manifest, sorted(os.sched_getaffinity(self._container.pid))
         flags = host_mounts.mounts_of(self._container.pid)
         for point, _ in sorted(flags.items() ^ saved.mount_flags.items()):
@@ -174,6 +191,7 @@ class Restore:
         for thread in survey.list_threads(self._cgroup):
             if thread.confinement != saved.confinement.get(thread.id_inside):
                 raise RestoreError(f"{thread} would not be confined as it was")
+            descriptors.give_back(thread, saved.owners.get(thread.id_inside, {}))
             ranks = saved.affinities.get(thread.id_inside, range(len(processors)))
             os.sched_setaffinity(thread.id, {processors[each % len(processors)] for each in ranks})
 

@@ -1,10 +1,8 @@
 """Looks at the threads of a container, for what criu would drop or trip over."""
 
 import contextlib
-import os
 import re
-import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from pinfold.host.cgroups.tree import SessionCgroup
 from pinfold.host.engines.pausing import DumpError
 from pinfold.host.linux import syscalls as linux
 from pinfold.host.linux.seccomp import call_number
-from pinfold.model.units import KIB, format_size
 
 _CONFINEMENT = (
     *("Uid", "Gid", "Groups", "NoNewPrivs", "Seccomp", "Seccomp_filters"),
@@ -91,38 +88,3 @@ def _fault_of(thread: Thread, guest: Thread) -> str | None:
     if locks and int(locks[1]) <= _MARK:
         return "is confined by Landlock, MDWE or a limit on file locks, which cannot be restored"
     return None
-
-
-def check_open_files(
-    threads: Collection[Thread], drives: Collection[str], most_bytes: int
-) -> dict[str, list[int]]:
-    """Return the size and time of each open file of a drive. Refuse a dump over `most_bytes`.
-
-    A dump holds deleted files that are open, and each process's own copy of memory that it shares
-    with its parent.
-    """
-    stamps, deleted, sizes = {}, set(), []
-    inside = tuple(f"{drive}/" for drive in drives)
-    for process in (each for each in threads if each.id == each.process):
-        size = int(process.status["RssAnon"].split()[0]) * KIB
-        for link, found in _open_files(process.id):
-            if found.st_nlink and inside and (path := os.readlink(link)).startswith(inside):
-                stamps[path] = [found.st_size, found.st_mtime_ns]
-            elif not found.st_nlink and (found.st_dev, found.st_ino) not in deleted:
-                deleted.add((found.st_dev, found.st_ino))
-                size += found.st_blocks * 512
-        sizes.append((size, str(process)))
-    if sum(size for size, _ in sizes) > most_bytes:
-        raise DumpError(
-            f"its memory and its deleted files come to more than {format_size(most_bytes)}, and "
-            f"{max(sizes)[1]} has the most"
-        )
-    return {path: stamp for path, stamp in stamps.items() if not path.endswith(" (deleted)")}
-
-
-def _open_files(pid: int) -> Iterator[tuple[str, os.stat_result]]:
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                if stat.S_ISREG((found := os.stat(link := f"/proc/{pid}/fd/{name}")).st_mode):
-                    yield link, found
