@@ -272,6 +272,7 @@ class Host:
         drives, layer = self._attachments(mounts), self._tree(volume, "layer")
         plan = Plan(self.images.rootfs(image), layer, resources, drives, pausable=True)
         try:
+            await in_thread(self.network.load_names, name, dump.names)
             return await self.pausing(engine).restore(name, plan, dump.processes, hostname, connect)
         except BaseException:
             await self.network.detach(name)

@@ -332,6 +332,8 @@ class SavedMount:
     volume: str | None
     """What they saw, or None if all of that was committed as the drive's version `head`."""
     head: int = 0
+    size_bytes: int = 0
+    """The size of a read-only mount's files."""
 
 
 @dataclass(frozen=True, slots=True)

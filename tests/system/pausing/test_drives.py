@@ -64,6 +64,17 @@ def test_a_reader_keeps_the_version_that_it_saw_and_so_does_its_fork(pausable, d
         assert count(each.get_command(command.id), each.name) >= 2
 
 
+def test_a_snapshots_files_outlast_a_drive_that_its_processes_read(pausable, drive, name, client):
+    box = pausable(mounts={"/d": pinfold.Mount(drive, read_only=True)})
+    box.files.write("/tmp/work", "kept")
+    snapshot = box.snapshot(with_memory=True)
+    box.update(mounts={})
+    drive.delete()
+    with pytest.warns(pinfold.ProcessesLostWarning, match="other drives"):
+        copy = pinfold.Sandbox.create(name(), snapshot=snapshot, client=client)
+    assert copy.files.read_text("/tmp/work") == "kept"
+
+
 def test_changes_that_are_to_be_discarded_last_through_a_pause(pausable, drive):
     box = pausable(mounts={"/d": pinfold.Mount(drive, discard=True)})
     box.files.write("/d/word", "scratch")

@@ -18,6 +18,8 @@ CONFIG = """
 pausing = false
 [quotas.projects.small]
 storage = "8M"
+[quotas.projects.hoarder]
+storage = "20M"
 """
 
 
@@ -124,6 +126,27 @@ def test_memory_counts_against_the_storage_quota(server):
             box.pause()
         snapshot.delete()
         box.pause()
+
+
+def test_so_do_the_files_that_only_memory_keeps_of_a_drive(server):
+    client = client_for(server, "hoarder")
+    options = {"image": "for-all", "client": client}
+    drive = pinfold.Drive.get_or_create("large", client=client)
+    mounts = {"/d": pinfold.Mount(drive, read_only=True)}
+
+    def fill(size):
+        with pinfold.Sandbox.create(mounts={"/d": drive}, persistent=False, **options) as writer:
+            writer.run(f"head -c {size} /dev/urandom > /d/f; sync", shell=True, check=True)
+
+    fill(14_000_000)
+    with pinfold.Sandbox.create(pausable=True, mounts=mounts, **options) as box:
+        snapshots = [box.snapshot(with_memory=True), box.snapshot()]
+        drive.update(keep_versions=1)
+        fill(10_000_000)
+        with pytest.raises(pinfold.StorageFullError, match="quota"):
+            box.snapshot()
+        snapshots[0].delete()
+        box.snapshot()
 
 
 def test_an_operator_can_forbid_it_even_for_what_is_paused(server, pausable):

@@ -191,8 +191,23 @@ class Quotas:
     def _stored_bytes(self, tables: Tables, project: str) -> int:
         saved = int(tables.connection.execute(_STORED, {"project": project}).scalar_one())
         saved += sum(each.size_bytes for each in nameless_images(tables, self._images, project))
+        saved += _kept_by_memories(tables, project)
         images = tables.images.all(project=project)
         return saved + sum(self._images.get(each.digest).size_bytes for each in images)
+
+
+def _kept_by_memories(tables: Tables, project: str) -> int:
+    """Add up the files of read-only mounts that saved processes keep, and no drive has any more."""
+    is_ours = sa.exists().where(
+        _snapshots.id == schema.memories.c.id, _snapshots.project == project
+    )
+    sizes = {
+        mount.volume: mount.size_bytes
+        for (mounts,) in tables.memories.values("mounts", where=is_ours)
+        for mount in mounts
+        if mount.size_bytes
+    }
+    return sum(size for volume, size in sizes.items() if not tables.versions.exists(volume=volume))
 
 
 def require_disk_space(volumes: Storage) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pinfold.control.capacity.admission import Admission
 from pinfold.control.capacity.quotas import Quotas
-from pinfold.control.catalog import Catalog
+from pinfold.control.catalog import Catalog, Tables
 from pinfold.control.concurrency import KeyedLocks
 from pinfold.control.network.previews import Previews
 from pinfold.control.sandboxes.configuration import ConfigChanges, apply_changes, default_config
@@ -87,7 +87,7 @@ class SandboxCreator:
                 if start.inherits_policy and snapshot.network:
                     network = without_secret_rules(snapshot.network)
                 if memory:
-                    config = _as_saved(config, memory)
+                    config = _as_saved(self._catalog.read, config, memory)
             config = dataclasses.replace(config, engine=engine, network=network)
             config = apply_changes(config, changes, self._settings)
             async with self._pinned(project, start) as (base, snapshot):
@@ -192,7 +192,8 @@ class SandboxCreator:
     ) -> SandboxConfig:
         config = dataclasses.replace(parent.config, mounts={})
         if memory:
-            config = dataclasses.replace(_as_saved(config, memory), services=config.services)
+            saved = _as_saved(self._catalog.read, config, memory)
+            config = dataclasses.replace(saved, services=config.services)
         return apply_changes(config, changes, self._settings)
 
     def _draft(self, project: str, name: str, config: SandboxConfig, base: BaseImage) -> Sandbox:
@@ -238,10 +239,17 @@ class SandboxCreator:
                 return await self._booter.boot(sandbox, snapshot, source, memory)
 
 
-def _as_saved(config: SandboxConfig, memory: Memory) -> SandboxConfig:
-    """Give a new sandbox the settings that saved processes depend on, but never a drive's lease."""
-    saved = memory.config
-    mounts = {path: each for path, each in saved.mounts.items() if not each.writable}
+def _as_saved(tables: Tables, config: SandboxConfig, memory: Memory) -> SandboxConfig:
+    """Give a new sandbox the settings that saved processes depend on, but never a drive's lease.
+
+    A drive or a version that is gone is left out, so that it costs only the processes.
+    """
+    saved, mounts = memory.config, {}
+    for mount in memory.mounts:
+        if (request := saved.mounts.get(mount.path)) and not request.writable:
+            number = {"number": request.version} if request.version else {}
+            if tables.versions.exists(drive_id=mount.drive_id, **number):
+                mounts[mount.path] = request
     return dataclasses.replace(
         config, pausable=True, resources=saved.resources, mounts=mounts, services=saved.services
     )

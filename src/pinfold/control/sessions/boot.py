@@ -196,11 +196,13 @@ class Booter:
                 raise
             unbound.hand_over()
             live = self._go_live(session, sandbox, mounts)
-            if memory:
-                await live.adopt_commands()
-                if config.engine == "microvm" and memory.volume and not (mounts or past.paused):
-                    self._memories.keep_open(memory, until=live.closed)
-            self._hand_on(live, sandbox)
+            try:
+                if memory:
+                    await live.adopt_commands()
+                    if config.engine == "microvm" and memory.volume and not (mounts or past.paused):
+                        self._memories.keep_open(memory, until=live.closed)
+            finally:
+                self._hand_on(live, sandbox)  # It is recorded, so it must not miss its deadline.
         await self._reclaimer.release(released)
         log.info("session %s of %s/%s started", session.id, sandbox.project, sandbox.name)
         return sandbox

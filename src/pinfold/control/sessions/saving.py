@@ -18,6 +18,7 @@ from pinfold.control.storage.snapshots import Snapshots
 from pinfold.host.engines.contract import Instance
 from pinfold.host.engines.pausing import DumpError
 from pinfold.host.machine import Host
+from pinfold.host.threads import in_thread
 from pinfold.model.errors import ConflictError, InvalidRequestError
 from pinfold.model.records import Command, Memory, Sandbox, SavedMount, Session, new_id
 from pinfold.model.units import GIB, MIB
@@ -115,6 +116,7 @@ class Saver:
                     await hold.enter_async_context(pausing.dumped(instance, dump.processes))
                     commands = self._with_last_runs(sandbox, await live.settle_output())
                     await save_commands(self._history, commands, dump.commands)
+                    await in_thread(self._host.network.save_names, session.id, dump.names)
             except (DumpError, OSError) as error:
                 raise ConflictError(
                     f"The processes of {sandbox.name!r} could not be saved: {as_clause(error)}.",
@@ -123,7 +125,7 @@ class Saver:
             config = dataclasses.replace(
                 sandbox.config, resources=session.resources, network=session.network, env={}
             )
-            mounts = self._mounts.to_save(session.id)
+            mounts = await self._mounts.measured(self._mounts.to_save(session.id))
             memory = Memory(snapshot_id, config, sandbox.authority, mounts, dump.size_bytes())
             for volume in memory.volumes:
                 plain.enter_context(self._reclaimer.pinned(volume))

@@ -92,10 +92,13 @@ class Stopper:
             try:
                 await self.pause(live, Ending(reason, "automatic"))
                 return
-            except (PinfoldError, OSError) as error:
+            except Exception as error:  # Whatever it is, or the session would outlive its deadline.
                 if live.record.ending:
                     raise
-                log.warning("session %s could not be paused: %s", session.id, error)
+                is_bug = not isinstance(error, PinfoldError | OSError)
+                log.warning(
+                    "session %s could not be paused: %s", session.id, error, exc_info=is_bug
+                )
                 reason = Reason(reason.code, f"{reason.message} It could not be paused. {error}")
         await self.end(session, Ending(reason, "automatic" if saves else None, failed=failed))
 

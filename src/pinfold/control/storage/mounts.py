@@ -93,6 +93,17 @@ class Mounts:
             for each in self.of_session(session_id)
         )
 
+    async def measured(self, mounts: tuple[SavedMount, ...]) -> tuple[SavedMount, ...]:
+        """Add the sizes of read-only mounts, whose files a memory keeps after their versions go."""
+
+        async def measure(mount: SavedMount) -> SavedMount:
+            if mount.writable or not mount.volume:
+                return mount
+            size = await self._host.volumes.size(mount.volume)
+            return dataclasses.replace(mount, size_bytes=size)
+
+        return tuple([await measure(each) for each in mounts])
+
     async def seal_saved(self, memory: Memory) -> int:
         """Seal the writable volumes that a memory keeps of an ended session. Return their size."""
         volumes = [each.volume for each in memory.mounts if each.volume and each.writable]

@@ -42,6 +42,11 @@ class Dump:
         """Return the directory for what the server knows of those processes."""
         return self.root / "commands"
 
+    @property
+    def names(self) -> Path:
+        """Return the file with the names that the processes' synthetic addresses stand for."""
+        return self.root / "names"
+
     def size_bytes(self) -> int:
         stats = os.statvfs(self.root)
         return (stats.f_blocks - stats.f_bfree) * stats.f_frsize

@@ -14,6 +14,7 @@ from pinfold.host.cgroups.sockets import Uncharged
 from pinfold.host.ids import IdRange
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.network import patterns, protocol
+from pinfold.host.network.gateway.synthetic import MOST_SAVED_BYTES
 from pinfold.host.network.gateway_process import GatewayLostError, GatewayProcess, TokenListener
 from pinfold.host.network.settings import AccessToken, NetworkOptions, SessionNetwork, Summary
 from pinfold.host.network.wiring import wire
@@ -102,6 +103,15 @@ class Network:
         if session not in self._sessions:
             self._sessions[session] = _hold(session, pid)
         await self._establish(self._sessions[session])
+
+    def save_names(self, session: str, target: Path) -> None:
+        """Copy what a session's synthetic addresses stand for. This blocks."""
+        with open(self._names(session), "rb") as names:
+            target.write_bytes(names.read(MOST_SAVED_BYTES))
+
+    def load_names(self, session: str, source: Path) -> None:
+        """Give a session that is yet to be attached the addresses of another. This blocks."""
+        Path(self._names(session)).write_bytes(source.read_bytes())
 
     async def configure(self, session: str, settings: SessionNetwork) -> None:
         """Apply a policy. On return it is in force, and forbidden connections are cut."""

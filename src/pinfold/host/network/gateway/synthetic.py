@@ -16,6 +16,7 @@ CAPACITY = 8192
 
 # A record's size is a power of two, so that none straddles two pages and a kill cannot tear one.
 _RECORD = struct.Struct("=Q504p")
+MOST_SAVED_BYTES = CAPACITY * _RECORD.size
 
 
 class SyntheticAddresses:
@@ -28,7 +29,7 @@ class SyntheticAddresses:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        saved = os.pread(fd, min(os.fstat(fd).st_size, CAPACITY * _RECORD.size), 0)
+        saved = os.pread(fd, min(os.fstat(fd).st_size, MOST_SAVED_BYTES), 0)
         records = _RECORD.iter_unpack(saved[: len(saved) - len(saved) % _RECORD.size])
         self._names = {serial: name.decode() for serial, name in sorted(records) if name}
         self._serials = {name: serial for serial, name in self._names.items()}
