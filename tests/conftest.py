@@ -36,12 +36,17 @@ def _remove(server):
     assert "Traceback" not in log, log
 
 
+def _set_up(server):
+    # tests/vm has no network to build the images with.
+    server.cli(*(["server", "start"] if "PINFOLD_TEST_NO_BUILTINS" in os.environ else ["setup"]))
+    return server.connect().add_tiny_image()
+
+
 def _reused(home):
     """For work on one test: the images stay from run to run, and the server has today's code."""
     home.mkdir(exist_ok=True)
     shared = Server("[pool]", home=home)
-    shared.cli("setup")
-    yield shared.connect().add_tiny_image()
+    yield _set_up(shared)
     shared.cli("server", "stop", "--sandboxes")
 
 
@@ -53,11 +58,7 @@ def server():
         return
     shared = Server("[pool]")
     try:
-        # tests/vm has no network to build them with.
-        shared.cli(
-            *(["server", "start"] if "PINFOLD_TEST_NO_BUILTINS" in os.environ else ["setup"])
-        )
-        yield shared.connect().add_tiny_image()
+        yield _set_up(shared)
     finally:
         _remove(shared)
 

@@ -69,6 +69,8 @@ def scaled(usual, *, microvm):
 class Server:
     engine = "container"
     """The default of every server that does not configure its engines. `--engine` sets it."""
+    default_image = "default"
+    """The name of the image that tests get when they ask for "default". tests/vm has another."""
     may_fork = True
     """False where systemd may be in charge of the server, so that only the command will do."""
     fork_server = None

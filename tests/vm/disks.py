@@ -1,5 +1,6 @@
-"""The disks of the test machine: Debian, this Python with its packages, and the checkout."""
+"""The disks of the test machine: Debian, this Python and its packages, an image, the checkout."""
 
+import asyncio
 import fcntl
 import hashlib
 import importlib.metadata
@@ -11,9 +12,12 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from pinfold.host.engines.container.pausing.toolchain import fetch_toolchain
+from tests.support import oci
 from tests.support.checkout import CHECKOUT
 
 CACHE = Path("/var/cache/pinfold-tests")
+IMAGE_CACHE = Path("/var/cache/pinfold")
 
 _PACKAGES = """
     bubblewrap btrfs-progs busybox-static ca-certificates dbus libbz2-1.0 libexpat1 libffi8
@@ -44,6 +48,18 @@ END
 chroot . systemctl enable shell.service
 chroot . systemctl mask timers.target getty.target e2scrub_reap.service
 """
+_PROGRAMS = """
+    acl curl nodejs postgresql procps python-is-python3 python3-ipykernel redis-server vim-tiny
+"""
+_SLIM = r"""
+set -eu
+cd "$1"
+chroot . useradd --create-home --uid 1000 --shell /bin/bash app
+ln -s vim.tiny usr/bin/vim
+rm -rf usr/share/doc/* usr/share/locale/* usr/share/man/* usr/share/perl/* var/lib/postgresql/*
+rm -rf usr/lib/*/libLLVM* usr/lib/*/libz3* usr/lib/postgresql/*/lib/bitcode usr/share/i18n
+rm -rf usr/lib/python3/dist-packages/jedi/third_party usr/share/nodejs/@types
+"""
 # Large, and of no use to the tests that run inside.
 _UNUSED = ("ziglang", "clang_format", "mypy", "mypyc", "pip", "test", "idlelib", "config-3*")
 
@@ -64,6 +80,21 @@ def debian(suite):
         _make_disk(tree, result / "disk", "40G")
 
     return _cached(suite, [_PACKAGES, _CUSTOMIZE], build)
+
+
+def programs(suite):
+    """A disk with `image.tar`, a small Debian with the servers that the tests of pausing run."""
+
+    def build(tree, result):
+        tree.mkdir()
+        options = ["--mode=root", "--variant=minbase", f"--include={','.join(_PROGRAMS.split())}"]
+        run("mmdebstrap", *options, f"--customize-hook={_SLIM}", suite, layer := tree / "layer.tar")
+        settings = {"user": "app", "workdir": "/home/app", "compression": ""}
+        (tree / "image.tar").write_bytes(oci.oci_archive(layer.read_bytes(), **settings))
+        layer.unlink()
+        _make_disk(tree, result / "disk", "2G")
+
+    return _cached(f"programs-{suite}", [_PROGRAMS, _SLIM], build) / "disk"
 
 
 def python():
@@ -91,11 +122,14 @@ def python():
 
 
 def checkout(scratch):
+    """The sources and the tests, and in `cache` the CRIU that the machine could not fetch."""
     tree = scratch / "checkout"
     for name in ("src", "tests"):
         shutil.copytree(CHECKOUT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(CHECKOUT / "pyproject.toml", tree)
     _compile(tree / "src")
+    criu = asyncio.run(fetch_toolchain(IMAGE_CACHE, print))
+    shutil.copytree(criu, tree / "cache" / criu.relative_to(IMAGE_CACHE), symlinks=True)
     _make_disk(tree, scratch / "checkout.disk", "256M")
     return scratch / "checkout.disk"
 

@@ -58,7 +58,7 @@ class Machine:
 
 
 @contextlib.contextmanager
-def booted(suite, scratch):
+def booted(suite, scratch, *more_disks):
     """Emulated even where /dev/kvm opens, since nested guests may hang there."""
     system, console = disks.debian(suite), scratch / "console"
     megahertz = re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())[1]
@@ -73,7 +73,7 @@ def booted(suite, scratch):
     argv += ["-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "2G", "-nic", "none"]
     argv += ["-kernel", system / "vmlinuz", "-initrd", system / "initrd.img", "-append", kernel]
     argv += ["-drive", f"file={system / 'disk'},format=raw,if=virtio,snapshot=on"]
-    for disk in (disks.python(), disks.checkout(scratch)):
+    for disk in (disks.python(), disks.checkout(scratch), *more_disks):
         argv += ["-drive", f"file={disk},format=raw,if=virtio,readonly=on"]
     argv += ["-serial", "stdio", "-device", "virtio-rng", "-device", "virtio-serial"]
     argv += ["-chardev", f"socket,id=shell,fd={theirs.fileno()}"]

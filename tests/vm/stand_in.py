@@ -1,5 +1,9 @@
-"""A pytest plugin for the machine: tests that ask for the default image get a small likeness."""
+"""A pytest plugin for the machine: tests that ask for the default image get a small likeness.
 
+Where PINFOLD_TEST_REUSE names a home, that already has one, with real programs: see pausing.py.
+"""
+
+import os
 import re
 import subprocess
 import sys
@@ -20,6 +24,7 @@ _ENCODINGS = ("__init__", "aliases", "utf_8")
 
 def pytest_configure():
     Server.may_fork = False
+    Server.default_image = _NAME
 
 
 def _archive():
@@ -48,7 +53,7 @@ def _default_image():
     def create_with_stand_in(api, **body):
         if body.get("image") == "default":
             body["image"] = _NAME
-            if api not in served:
+            if api not in served and "PINFOLD_TEST_REUSE" not in os.environ:
                 api.post(f"{EXTRAS}/images/import", params={"name": _NAME}, content=_archive())
                 served.add(api)
         return create(api, **body)

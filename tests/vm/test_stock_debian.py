@@ -1,5 +1,6 @@
 """Pinfold on cgroup v2, systemd and Debian's own kernel, whatever this machine has."""
 
+import functools
 import os
 import platform
 import shlex
@@ -7,10 +8,12 @@ import shutil
 
 import pytest
 
+from tests.vm import disks
 from tests.vm.machine import PYTHON, booted
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
+_SUITE = os.environ.get("PINFOLD_TEST_DEBIAN", "trixie")
 _TOOLS = {
     "qemu-system-x86_64": "qemu-system-x86",
     "mmdebstrap": "mmdebstrap",
@@ -37,6 +40,23 @@ _SELECTION += " and not programs_count and not programs_find and not pytest_star
 _SELECTION += " and not sysinfo_refuses and not runtimes_and and not asks_without"
 # These must act within a create's short wait.
 _SELECTION += " and not next_waits and not told_to_retry and not count_too and not wait_it_out"
+_PAUSING_TESTS = [
+    "tests/vm/pausing.py::test_doctor_saves_and_restores_a_container",
+    "tests/vm/pausing.py::test_the_image_with_real_programs_is_imported",
+    "tests/system/criu/test_round_trip.py",
+    "tests/system/criu/test_confinement.py",
+    "tests/system/criu/test_failures.py",
+    "tests/system/pausing/test_contract.py",
+]
+_DEVICE_RULES = "tests/system/sandbox/test_isolation.py::"
+_DEVICE_RULES += "test_its_cgroup_refuses_other_devices_even_to_the_hosts_root"
+_CARRY_IN = """
+    set -e
+    mkdir -m 755 /var/cache/pinfold
+    cp -a /opt/checkout/cache/criu /var/cache/pinfold
+    chmod 700 /var/cache/pinfold/criu
+    mount -r /dev/vdd /mnt
+"""
 _LEFTOVERS = """
     find /sys/fs/cgroup -type d -name '*pinfold*'
     systemctl list-units --all --plain --no-legend 'pinfold*'
@@ -46,11 +66,19 @@ _LEFTOVERS = """
 """
 
 
-def check(machine, *selection):
+@pytest.fixture(autouse=True)
+def _prerequisites():
+    assert (platform.machine(), os.geteuid()) == ("x86_64", 0), "This needs root, on x86-64."
+    missing = [package for tool, package in _TOOLS.items() if not shutil.which(tool)]
+    assert not missing, f"Run: sudo apt-get install {' '.join(missing)}"
+
+
+def check(machine, *selection, home=""):
     argv = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "-p", "tests.vm.stand_in"]
     argv += ["--timeout=900", "--tb=short", "--durations=10", *selection]
     # Debian 13's /tmp is in memory, and too small for a storage pool.
     settings = "TMPDIR=/var/tmp PINFOLD_TEST_NO_BUILTINS=1"
+    settings += f" PINFOLD_TEST_REUSE={home}" if home else ""
     code, report = machine.run(f"cd /opt/checkout; {settings} {shlex.join(argv)}", within=3600)
     print(report)
     assert code == 0, report
@@ -61,14 +89,23 @@ def test_sandboxes_work_and_leave_nothing_behind(tmp_path):
 
     PINFOLD_TEST_INSIDE=installed runs only the checks with that word, as pytest's -k would.
     """
-    assert (platform.machine(), os.geteuid()) == ("x86_64", 0), "This needs root, on x86-64."
-    missing = [package for tool, package in _TOOLS.items() if not shutil.which(tool)]
-    assert not missing, f"Run: sudo apt-get install {' '.join(missing)}"
-
-    with booted(os.environ.get("PINFOLD_TEST_DEBIAN", "trixie"), tmp_path) as machine:
+    with booted(_SUITE, tmp_path) as machine:
         check(machine, "-k", os.environ.get("PINFOLD_TEST_INSIDE", _SELECTION), *_TESTS)
         assert machine.run(_LEFTOVERS, within=120)[1] == ""
         check(machine, "tests/vm/across_a_reboot.py::test_before")
         machine.reboot()
         check(machine, "tests/vm/across_a_reboot.py::test_after")
+        assert machine.run(_LEFTOVERS, within=120)[1] == ""
+
+
+def test_containers_pause_and_fork_and_resume_after_a_reboot(tmp_path):
+    with booted(_SUITE, tmp_path, disks.programs(_SUITE)) as machine:
+        assert machine.run(_CARRY_IN, within=600) == (0, "")
+        in_one_home = functools.partial(check, machine, home="/var/tmp/pinfold-test-pausing")
+        in_one_home("-m", "not slow", *_PAUSING_TESTS)
+        for way in ("resumed", "forked"):
+            in_one_home("--restored", way, _DEVICE_RULES)
+        in_one_home("tests/vm/pausing.py::test_before_a_reboot")
+        machine.reboot()
+        in_one_home("tests/vm/pausing.py::test_after_a_reboot")
         assert machine.run(_LEFTOVERS, within=120)[1] == ""

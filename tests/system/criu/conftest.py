@@ -9,7 +9,8 @@ from tests.system.criu.rig import clear
 @pytest.fixture(scope="session")
 def image(server):
     """The files of the default image, and the ids that own them."""
-    [(name,)] = leftovers.rows(server.home, "SELECT digest FROM images WHERE name = 'default'")
+    query = f"SELECT digest FROM images WHERE name = '{server.default_image}'"
+    [(name,)] = leftovers.rows(server.home, query)
     digest = name.removeprefix("sha256:")
     ids = claim_id_range(server.home)
     return str(server.home / "images/sha256" / digest / "rootfs"), [ids.base, ids.high_base]
