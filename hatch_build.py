@@ -15,9 +15,10 @@ ROOT = Path(__file__).parent
 PROGRAMS = {
     "guest": "pinfold/host/guest/pinfold-guest",
     "launcher": "pinfold/host/engines/container/pinfold-launcher",
-    "preload": "pinfold/host/engines/microvm/pinfold-holes.so",
+    "preload/holes.c": "pinfold/host/engines/microvm/pinfold-holes.so",
+    "preload/sleeps.c": "pinfold/host/engines/container/pinfold-sleeps.so",
 }
-"""Where each program goes in the package, by the folder of its sources."""
+"""Where each program goes in the package, by its source: a folder or a file."""
 ARCHITECTURES = ("x86_64", "aarch64")
 """pyproject.toml asks for the compiler on these alone."""
 _SYSTEMS = ("manylinux2014", "manylinux_2_17", "musllinux_1_1")
@@ -28,19 +29,20 @@ _NOTICES = {"musl": "lib/libc/musl/COPYRIGHT", "zig": "LICENSE"}
 """Of what the compiler links into them, by their paths in its package."""
 
 
-def compile_program(folder: str, architecture: str, output: Path) -> None:
+def compile_program(source: str, architecture: str, output: Path) -> None:
     draft = output.with_name(f".{output.name}.{os.getpid()}")
     command = [sys.executable, "-m", "ziglang", "cc", f"--target={architecture}-linux-musl"]
     command += [f"@{ROOT / 'guest/compile_flags.txt'}", "-O2", "-s"]
-    command += _AS_LIBRARY if PROGRAMS[folder].endswith(".so") else _AS_PROGRAM
+    command += _AS_LIBRARY if PROGRAMS[source].endswith(".so") else _AS_PROGRAM
     command += ["-o", str(draft)]
-    subprocess.run([*command, *sorted(ROOT.glob(f"{folder}/**/*.c"))], check=True)
+    sources = sorted(ROOT.glob(source if source.endswith(".c") else f"{source}/**/*.c"))
+    subprocess.run([*command, *sources], check=True)
     draft.replace(output)
 
 
 def compile_in_place() -> None:
-    for folder, path in PROGRAMS.items():
-        compile_program(folder, platform.machine(), ROOT / "src" / path)
+    for source, path in PROGRAMS.items():
+        compile_program(source, platform.machine(), ROOT / "src" / path)
 
 
 class ProgramsHook(BuildHookInterface[Any]):
@@ -55,8 +57,9 @@ class ProgramsHook(BuildHookInterface[Any]):
             compile_in_place()
             return
         # Not in the sources, which may be read-only or another user's.
-        for folder, path in PROGRAMS.items():
-            compile_program(folder, architecture, built := Path(self._scratch.name, folder))
+        for source, path in PROGRAMS.items():
+            built = Path(self._scratch.name, Path(path).name)
+            compile_program(source, architecture, built)
             build_data["force_include"][str(built)] = path
         for name, path in _NOTICES.items():
             build_data["extra_metadata"][str(files("ziglang") / path)] = f"LICENSE.{name}"

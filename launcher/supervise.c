@@ -44,6 +44,7 @@ bool supervise(char **grace_s) {
     _exit(0);
 }
 
+/* The program gets the launcher's environment, which may name a library for it to preload. */
 bool run_the_rest(char **argv) {
     execv(*argv, argv);
     return false;

@@ -110,7 +110,7 @@ prepare_venv() {
         "$root"/guest/{compile_flags.txt,{,*/,*/*/}*.[ch]} "$root"/{launcher/*.[ch],preload/*.c}
     local program
     for program in guest/pinfold-guest engines/container/pinfold-launcher \
-        engines/microvm/pinfold-holes.so; do
+        engines/container/pinfold-sleeps.so engines/microvm/pinfold-holes.so; do
         [ -f "$root/src/pinfold/host/$program" ] || install_pinfold
     done
     wait

@@ -29,6 +29,7 @@ pytestmark = [
 PROGRAMS = (
     "pinfold/host/guest/pinfold-guest",
     "pinfold/host/engines/container/pinfold-launcher",
+    "pinfold/host/engines/container/pinfold-sleeps.so",
     "pinfold/host/engines/microvm/pinfold-holes.so",
 )
 NOBODY = pwd.getpwnam("nobody")

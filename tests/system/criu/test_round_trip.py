@@ -46,6 +46,23 @@ stopped = subprocess.Popen(['sleep', '999'])
 stopped.send_signal(19)
 began = time.monotonic()
 """
+_SLEEPERS = """
+import ctypes, mmap, threading, time
+libc = ctypes.CDLL(None)
+left = (ctypes.c_long * 2).from_buffer(mmap.mmap(-1, 16, mmap.MAP_PRIVATE))
+left[0] = 999
+calls = [(libc.sleep, [999]), (libc.syscall, [35, left, left])]
+threads = [threading.Thread(target=call, args=given) for call, given in calls]
+for each in threads:
+    each.start()
+def sleeps(thread, numbers):
+    while thread.is_alive():
+        if open(f'/proc/self/task/{thread.native_id}/syscall').read().split()[0] in numbers:
+            return True
+        time.sleep(0.01)
+def all_sleep(numbers=('35', '230')):
+    return all(sleeps(each, numbers) for each in threads)
+"""
 _WATCHER = """exec node -e '
 const fs = require("fs");
 let visits = 0;
@@ -154,3 +171,20 @@ async def test_each_copy_gets_its_own_randomness_from_the_kernel(rig):
     saved = await rig.save(box)
     boxes = [box, await rig.restore(saved), await rig.restore(saved)]
     assert len({await each.ask(python, "draw()") for each in boxes}) == 3
+
+
+@on_rig
+async def test_a_sleep_goes_on_for_the_rest_of_its_time(rig):
+    """BusyBox does not sleep again if its call fails. The second call is as musl makes it."""
+    box = await rig.boot()
+    python = await box.python(_SLEEPERS)
+    assert await box.ask(python, "all_sleep()") == "True"
+    first = await rig.save(box)
+    assert await box.ask(python, "all_sleep()") == "True"
+    # The kernel then continues each call under another number.
+    await box.sh("pkill -STOP python; until ps -o s= -C python | grep T; do :; done")
+    await box.sh("pkill -CONT python")
+    assert await box.ask(python, "all_sleep(['219'])") == "True"
+    for each in (box, await rig.restore(await rig.save(box)), await rig.restore(first)):
+        said = await each.ask(python, "all_sleep(), 0 < left[0] < 999")
+        assert said == "(True, True)", said

@@ -11,10 +11,13 @@ from pinfold.host.guest import GUEST_PROGRAM
 from pinfold.host.linux import syscalls as linux
 
 LAUNCHER_PROGRAM = Path(__file__).with_name("pinfold-launcher")
+SLEEPS_LIBRARY = Path(__file__).with_name("pinfold-sleeps.so")
+"""It is built from preload/sleeps.c."""
 STAGING = Path("/run/pinfold")
 """The staging directory, empty on the host. Each server mounts a private tmpfs on it."""
 STAGED_GUEST = STAGING / "guest"
 STAGED_LAUNCHER = STAGING / "launcher"
+STAGED_SLEEPS = STAGING / "sleeps"
 FILTER = STAGING / "filter"
 PAUSABLE_FILTER, REFERRAL_FILTER = STAGING / "pausable-filter", STAGING / "referral-filter"
 BLANK = STAGING / "blank"
@@ -37,6 +40,7 @@ def mount_staging() -> None:
     # The programs are copied, so that upgrading the package does not change them under a server.
     shutil.copyfile(GUEST_PROGRAM, STAGED_GUEST)
     shutil.copyfile(LAUNCHER_PROGRAM, STAGED_LAUNCHER)
+    shutil.copyfile(SLEEPS_LIBRARY, STAGED_SLEEPS)
     # A program that its user cannot read starts out safe from that user's ptrace.
     STAGED_GUEST.chmod(0o711)
     STAGED_LAUNCHER.chmod(0o700)

@@ -37,6 +37,7 @@ _OPTIONS = (
     *("--action-script", HOOK, "--file-locks", "--tcp-established"),
     *("--empty-ns", "net", "--network-lock", "nftables"),
 )
+_SLEEPS = "/dev/sleeps.so"
 _ENVIRONMENT = {
     "PATH": "/usr/bin",
     # Otherwise the files of /dev/shm would lose their ACLs, and the fractions of their times.
@@ -146,6 +147,8 @@ async def running(job: Job) -> AsyncIterator[Criu]:
     """Start criu. It is killed after the block, so `abandon` it if its processes live on."""
     _FINDINGS.mkdir(mode=0o700, exist_ok=True)
     environment = _ENVIRONMENT | {"STAGES": " ".join(job.stages)}
+    if job.arguments[0] == "dump":
+        environment["LD_PRELOAD"] = _SLEEPS
     async with contextlib.AsyncExitStack() as stack:
         errors = stack.enter_context(closing_fd(os.memfd_create("criu")))
         (their_input, answers), (said, their_output) = os.pipe(), os.pipe()
@@ -185,6 +188,7 @@ def _steps(job: Job) -> Iterator[Step]:
         yield spec.mount("tmpfs", name, MS_NOSUID, f"mode={mode},size=16m")
     yield from (("bind_file", f"/dev/{name}", f"dev/{name}") for name in spec.DEVICES)
     yield from [("mkdir", "dev/pts"), spec.mount("devpts", "dev/pts", MS_NOSUID, "newinstance")]
+    yield "bind_file", str(staging.STAGED_SLEEPS), f".{_SLEEPS}"
     yield "bind", str(_FINDINGS), "run"
     yield "bind", str(job.dump), "dump"
     yield from job.steps
