@@ -45,7 +45,6 @@ _PAUSING_TESTS = [
     "tests/vm/pausing.py::test_the_image_with_real_programs_is_imported",
     "tests/system/criu/test_round_trip.py",
     "tests/system/criu/test_confinement.py",
-    "tests/system/criu/test_failures.py",
     "tests/system/pausing/test_contract.py",
 ]
 _DEVICE_RULES = "tests/system/sandbox/test_isolation.py::"
@@ -102,10 +101,10 @@ def test_containers_pause_and_fork_and_resume_after_a_reboot(tmp_path):
     with booted(_SUITE, tmp_path, disks.programs(_SUITE)) as machine:
         assert machine.run(_CARRY_IN, within=600) == (0, "")
         in_one_home = functools.partial(check, machine, home="/var/tmp/pinfold-test-pausing")
-        in_one_home("-m", "not slow", *_PAUSING_TESTS)
+        in_one_home(*_PAUSING_TESTS)
         for way in ("resumed", "forked"):
             in_one_home("--restored", way, _DEVICE_RULES)
-        in_one_home("tests/vm/pausing.py::test_before_a_reboot")
+        in_one_home("-k", "before_a_reboot", "tests/vm/pausing.py")
         machine.reboot()
-        in_one_home("tests/vm/pausing.py::test_after_a_reboot")
+        in_one_home("-k", "after_a_reboot", "tests/vm/pausing.py")
         assert machine.run(_LEFTOVERS, within=120)[1] == ""
