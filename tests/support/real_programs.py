@@ -62,5 +62,5 @@ def remember(box, psql_id, word, earlier):
     eventually(lambda: last_answer() == [expected], within=600)
     vim = box.terminals.get("vim")
     vim.write(f"A{word} \x1b")
-    eventually(lambda: vim.screen().splitlines()[0] == expected, within=600)
+    eventually(lambda: vim.screen().splitlines()[:1] == [expected], within=600)
     assert [each.restarts for each in box.services.list()] == [0] * 4

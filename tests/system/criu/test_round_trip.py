@@ -1,5 +1,6 @@
 """What a container's processes still have after a dump and a restore."""
 
+import contextlib
 import os
 import secrets
 from dataclasses import replace
@@ -77,6 +78,9 @@ require("http").createServer((_, answer) => answer.end(`${++visits}`))
 async def test_the_machine_proves_that_it_can(rig):
     await rig.pausing.prove()
     assert rig.sessions() == []
+    # Nor is any process left for the server to reap.
+    with contextlib.suppress(ChildProcessError):
+        assert not os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG)  # noqa: ASYNC222
 
 
 @on_rig

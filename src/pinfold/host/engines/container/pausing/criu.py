@@ -89,6 +89,7 @@ class Criu:
         self._lines, self._answers, self._log = lines, os.fdopen(answers, "wb", 0), log
         self._patience_s = _LEAST_PATIENCE_S + job.most_bytes // _SLOWEST_BYTES_PER_S
         self._waits = False
+        self._to_reap: list[int] = []
 
     @property
     def was_killed(self) -> bool:
@@ -115,6 +116,17 @@ class Criu:
 
     def hang_up(self) -> None:
         self._answers.close()
+
+    def reap_later(self, pid: int) -> None:
+        """Note a process that may end as criu's child or tracee, when the server cannot reap it."""
+        with contextlib.suppress(ProcessLookupError):
+            self._to_reap.append(os.pidfd_open(pid))
+
+    def reap(self) -> None:
+        """Reap those that have ended. The server has inherited them, now that criu is gone."""
+        while self._to_reap:
+            with closing_fd(self._to_reap.pop()) as process, contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PIDFD, process, os.WEXITED | os.WNOHANG)
 
     async def _advance(self) -> tuple[str, str]:
         if self._waits:
@@ -169,10 +181,21 @@ async def running(job: Job) -> AsyncIterator[Criu]:
 
 
 async def _end(criu: Criu, cgroup: SessionCgroup) -> None:
-    criu.supervisor.kill()
     try:
+        others = []
+        for pid in cgroup.pids() - {criu.supervisor.pid}:
+            with contextlib.suppress(OSError):
+                others.append(Process(pid))
+                criu.reap_later(pid)
+        # Membership is checked again with the pidfds open, in case a pid was reused.
+        members = cgroup.pids()
+        criu.supervisor.kill()
         await cgroup.destroy(criu.supervisor)
+        # A process leaves its cgroup a moment before it lets go of its children.
+        await asyncio.gather(*(each.wait() for each in others if each.pid in members))
     finally:
+        criu.supervisor.kill()
+        criu.reap()
         criu.hang_up()
 
 

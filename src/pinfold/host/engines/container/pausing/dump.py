@@ -93,6 +93,7 @@ class Dump:
             await uninterrupted(container.connect())
             raise
         stack.push_async_callback(lambda: uninterrupted(self._put_back(criu, referrals)))
+        criu.reap_later(container.pid)
         return criu
 
     def _job(self, toolchain: Path) -> Job:

@@ -138,6 +138,7 @@ class Restore:
         await self._provide_files(criu)
         pid = await criu.reach("setup-namespaces")
         self._container.restored(int(pid))
+        criu.reap_later(int(pid))
         ids, limits = (
             self._engine.ids,
             cgroups.enter_and_limit(self._cgroup, pid, self._plan.resources),
