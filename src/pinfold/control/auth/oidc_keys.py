@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import logging
-import ssl
 import time
 from collections import deque
 from typing import Any
@@ -15,6 +14,7 @@ import jwt
 
 from pinfold.control.concurrency import Background
 from pinfold.control.settings.oidc_rules import on_loopback
+from pinfold.host.network.broker import verifying_context
 from pinfold.model.egress.policy import HostNetwork
 from pinfold.model.errors import UnavailableError
 from pinfold.model.units import MIB
@@ -118,9 +118,8 @@ class Issuer:
 
     def _client(self, url: httpx.URL) -> httpx.AsyncClient:
         """Make a client with the proxy and CAs that `pinfold setup` found. This blocks."""
-        found, trust = self._host_network, ssl.create_default_context()
-        if found.extra_cas:
-            trust.load_verify_locations(cadata="".join(found.extra_cas))
+        found = self._host_network
+        trust = verifying_context("".join(found.extra_cas), http2=False)
         exempt = proxy_bypass_environment(url.host, {"no": ",".join(found.no_proxy)})
         proxy = None if exempt or on_loopback(str(url)) else found.proxy
         return httpx.AsyncClient(verify=trust, proxy=proxy, trust_env=False, timeout=None)
