@@ -173,7 +173,7 @@ async def faulty_dumps_are_refused(bench, dump):
     async def refused(name, cause, resources=SIZE):
         with pytest.raises(RestoreError, match=cause):
             await bench.restore(dump, name, resources)
-        assert name not in bench.host._containers._cgroups.existing()
+        assert name not in bench.host._containers.cgroups.existing()
 
     await refused("larger", "another size", dataclasses.replace(SIZE, memory_mib=256))
     makeup = Makeup.decode(text := (dump / "makeup").read_text())
