@@ -61,7 +61,7 @@ def qemu_command(hardware, start, **options):
     if fault == "does not restore" and start == "restored":
         # The saved state then has a part for which this machine has no device.
         command = [word.replace("rtc=on", "rtc=off") for word in command]
-    return ["sh", "-c", 'true <>/dev/kvm && exec "$@"', "sh", *command]
+    return ["/bin/sh", "-c", 'true <>/dev/kvm && exec "$@"', "sh", *command]
 
 
 async def call(self, command, **arguments):
