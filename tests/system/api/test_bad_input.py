@@ -130,7 +130,7 @@ def test_no_request_gets_a_500(start_server, requests):
         server.api.post(f"{box.extras_path}/{kind}", {"name": kind[0]})
     ids = {"session_id": box.id, "command_id": command, "terminal_id": terminal["command"]["id"]}
     ids |= {"snapshot_id": "x", "user": "u", "group": "g", "service": "s", "build_id": "b"}
-    ids["subscription"] = "claude"
+    ids["subscription"] = "codex.a1b2"
     fields = sorted(
         {f for s in document["components"]["schemas"].values() for f in s.get("properties", ())}
     )

@@ -49,9 +49,9 @@ def test_responses_match_the_openapi_document(server, create):
     names["service"] = "nap"
     nap = {"name": "nap", "command": "sleep", "args": ["600"], "wait": False}
     api.post(f"{EXTRAS}/sandboxes/{box.name}/services", nap)
-    names["subscription"] = "described"
+    names["subscription"] = "codex.a1b2"
     login = {"provider": "openai", "accessToken": "a" * 16, "refreshToken": "r" * 16}
-    api.http.put(f"{EXTRAS}/subscriptions/described", json=login | {"expiresAt": 2**42})
+    api.request("PUT", f"{EXTRAS}/subscriptions/codex.a1b2", login | {"expiresAt": 2**42})
     others = {"drives": "described", "images": "tiny"}
     for template, methods in document["paths"].items():
         if "application/json" in methods.get("get", {}).get("responses", {}).get("200", {}).get(
@@ -64,7 +64,7 @@ def test_responses_match_the_openapi_document(server, create):
             taken = {each["name"] for each in parameters if each["in"] == "query"}
             query = {name: query[name] for name in query.keys() & taken}
             answers.append((template, "get", api.get(path, **query)))
-    api.delete(f"{EXTRAS}/subscriptions/described")
+    api.delete(f"{EXTRAS}/subscriptions/codex.a1b2")
     assert len(answers) > 15
     for schema in document["components"]["schemas"].values():
         schema.setdefault("additionalProperties", False)
