@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 import pinfold
-from tests.support.server import eventually, scaled
+from tests.support.server import Server, eventually, scaled
 from tests.system.pausing.conftest import COUNT, count, counter, printed
 
 SERVE = "mkdir -p /tmp/site && echo hello > /tmp/site/index.html && httpd -f -p 8000 -h /tmp/site"
@@ -247,7 +247,7 @@ def test_what_cannot_be_saved_is_refused_with_the_reason(pausable):
 
 @pytest.mark.container_only("a microVM's processes can always be saved")
 def test_a_process_that_cannot_be_saved_is_named_and_stops_only_at_the_deadline(pausable):
-    box = pausable(image="default")
+    box = pausable(image=Server.default_image)
     command = counter(box)
     queue = (
         "import ctypes, time; ctypes.CDLL(None).mq_open(b'/q', 66, 384, None); print(flush=True)"
