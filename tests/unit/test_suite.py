@@ -14,7 +14,7 @@ from tests.support.server import Server
 def test_each_test_that_is_chosen_for_microvms_exists():
     for path, patterns in CHOSEN.items():
         source = (CHECKOUT / "tests/system" / path).read_text()
-        starts = [re.match(r"\w+", pattern)[0] for pattern in patterns.split()]
+        starts = [re.match(r"\w*", pattern)[0] for pattern in patterns.split()]
         assert [start for start in starts if f"def test_{start}" not in source] == [], path
 
 
