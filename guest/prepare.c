@@ -94,6 +94,9 @@ static void carry_out(const struct step *step, const char *user, const char *dir
     } else if (is(step, "sudoers")) {
         place(path, &text);
         chmod(path, 0440);
+    } else if (is(step, "program")) {
+        place(path, &text);
+        chmod(path, 0755);
     } else if (is(step, "base64")) {
         base64_decode(step->text, &decoded);
         place(path, &decoded);

@@ -11,6 +11,7 @@
  *   file      writes TEXT, or removes PATH if that is empty
  *   default   writes TEXT unless PATH exists
  *   sudoers   writes TEXT with the mode that sudo wants
+ *   program   writes TEXT as an executable
  *   base64    writes what TEXT encodes
  *   link      makes PATH a link to TEXT
  *   surplus   removes the files that PATH names with a number for its star, from TEXT upwards

@@ -6,8 +6,6 @@ import dataclasses
 import hashlib
 import ipaddress
 import re
-import stat
-from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -36,13 +34,8 @@ from pinfold.model.egress.policy import (
     merged,
     with_secrets,
 )
-from pinfold.model.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    StorageFullError,
-    UnavailableError,
-)
-from pinfold.model.machine.execution import ROOT, EtcFiles, FileEntry, TreePiece
+from pinfold.model.errors import UnavailableError
+from pinfold.model.machine.execution import ROOT, EtcFiles
 from pinfold.model.machine.images import Image
 from pinfold.model.records import TEAM, Authority, NetworkLog, Sandbox, Session, new_id
 from pinfold.model.units import MIB
@@ -107,9 +100,9 @@ class Egress:
         extras = trust.stores(found, ca_pem, image.env, builtin=builtin, own=own_stores)
         files = {**extras.files, **etc_files.contents(found, builtin=builtin)}
         files[PROFILE_PATH] = profile_script(image.env)
-        if files.get(apt_mirrors.METHOD):
-            await _write_program(guest, apt_mirrors.METHOD, files.pop(apt_mirrors.METHOD))
-        await _prepare(guest, image, dataclasses.replace(extras, files=files))
+        method = apt_mirrors.METHOD
+        programs = {method: files.pop(method)} if files.get(method) else {}
+        await _prepare(guest, image, dataclasses.replace(extras, files=files, programs=programs))
 
     async def extend_trust(self, guest: Guest, image: Image, sandbox: Sandbox) -> None:
         """Reach programs' own stores in a running session, whose policy may have gained a rule."""
@@ -236,19 +229,6 @@ async def _prepare(guest: Guest, image: Image, extras: EtcFiles) -> None:
     await Files(guest, ROOT).prepare(
         user=image.user, cwd=image.cwd, extras=extras, public_cas=trust.public_cas
     )
-
-
-async def _write_program(guest: Guest, path: str, text: str) -> None:
-    """Write an executable, which `prepare` cannot. Its fixed time keeps it out of comparisons."""
-
-    async def pieces() -> AsyncIterator[TreePiece]:
-        yield FileEntry(path.lstrip("/"), stat.S_IFREG | 0o755, len(content), mtime_ns=10**9)
-        yield content
-
-    content = text.encode()
-    # A sandbox whose files are broken must still start.
-    with contextlib.suppress(InvalidRequestError, NotFoundError, StorageFullError):
-        await Files(guest, ROOT).unpack("/", pieces())
 
 
 def _login_for(mirror: Mirror) -> Domain | None:

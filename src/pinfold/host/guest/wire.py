@@ -210,6 +210,7 @@ def preparation(user: str, cwd: str, etc: EtcFiles) -> bytes:
         "file": etc.files,
         "default": etc.defaults,
         "sudoers": etc.sudoers,
+        "program": etc.programs,
         "base64": encoded,
         "link": etc.links,
         "surplus": {pattern: str(first) for pattern, first in etc.surplus.items()},

@@ -160,6 +160,7 @@ class EtcFiles:
     defaults: Mapping[str, str] = field(default_factory=dict)
     """Like `files`, for those that are written only if they are missing."""
     sudoers: Mapping[str, str] = field(default_factory=dict)
+    programs: Mapping[str, str] = field(default_factory=dict)
     binaries: Mapping[str, bytes] = field(default_factory=dict)
     nss_module: str = ""
     """An entry to add to the `pkcs11.txt` of users' NSS databases."""
