@@ -25,6 +25,7 @@ from cryptography.exceptions import InvalidTag
 from pinfold.host.cancellation import uninterrupted
 from pinfold.host.linux.files import closing_fd
 from pinfold.host.threads import Threads
+from pinfold.host.trees.jobs.inodes import data_ranges
 from pinfold.model.units import KIB, MIB
 
 FORMAT = 1
@@ -95,7 +96,9 @@ def _write_index(plain: Path, stored: Path, key: DumpKey) -> list[list[Extent]]:
         name, found = str(path.relative_to(plain)), path.lstat()
         entries.append((name, found.st_mode, found.st_size))
         if stat.S_ISREG(found.st_mode):
-            extents += ((name, *each) for each in _data_of(path, found.st_size))
+            with closing_fd(os.open(path, os.O_RDONLY)) as fd:
+                ranges = data_ranges(fd, found.st_size)
+                extents += ((name, start, end - start) for start, end in ranges)
         elif not stat.S_ISDIR(found.st_mode):
             raise OSError(f"{name} in the dump is not a plain file")
     stripes = _striped(extents)
@@ -118,20 +121,6 @@ def _follow_index(stored: Path, plain: Path, key: DumpKey) -> list[list[Extent]]
                 os.ftruncate(fd, size)
     stripes: list[list[Extent]] = index["stripes"]
     return stripes
-
-
-def _data_of(path: Path, size: int) -> Iterator[tuple[int, int]]:
-    with closing_fd(os.open(path, os.O_RDONLY)) as fd:
-        end = 0
-        while end < size:
-            try:
-                start = os.lseek(fd, end, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    return
-                raise
-            end = os.lseek(fd, start, os.SEEK_HOLE)
-            yield start, end - start
 
 
 def _striped(extents: list[Extent]) -> list[list[Extent]]:
