@@ -5,6 +5,7 @@ import collections
 import contextlib
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -30,6 +31,10 @@ Wiring = Callable[[int], contextlib.AbstractAsyncContextManager[None]]
 
 class ToolError(Exception):
     """A tool failed. The text is the end of its output."""
+
+    def without_logins(self) -> str:
+        """Return the message less the login of any URL in it, such as a proxy's."""
+        return re.sub(r"://[^/\s]*@", "://", str(self))
 
 
 def find_tool(name: str, *, package: str) -> str:

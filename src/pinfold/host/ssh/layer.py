@@ -37,10 +37,9 @@ async def _make(scratch: Path, _: Sequence[Mirror], progress: Progress) -> Path:
     try:
         await run_tool(python_call(write_layer, str(tar), gpg), env=proxy_settings())
     except ToolError as error:
-        cause = re.sub(r"://[^/\s]*@", "://", str(error))
         raise UnavailableError(
             "Could not fetch OpenSSH, which the server needs once. Check that it reaches Debian's "
-            f"mirror (set http_proxy if it needs one). The cause:\n{cause}"
+            f"mirror (set http_proxy if it needs one). The cause:\n{error.without_logins()}"
         ) from None
     return tar
 

@@ -112,7 +112,7 @@ async def bootstrap(
             argv = [*_MMDEBSTRAP, *arguments]
             await run_tool(argv, env=variables, scratch=scratch, root=root, on_line=report)
     except ToolError as error:
-        raise _explain(str(error)) from None
+        raise _explain(error.without_logins()) from None
 
 
 def _apt_proxies() -> dict[str, str]:
@@ -129,7 +129,6 @@ def _apt_proxies() -> dict[str, str]:
 
 
 def _explain(output: str) -> UnavailableError:
-    output = re.sub(r"://[^/\s]*@", "://", output)
     return UnavailableError(
         "Could not build Debian 13. Check the free disk space, and that this machine "
         f"reaches Debian's mirror (set http_proxy if it needs one). The cause:\n{output}"
